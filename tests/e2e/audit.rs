@@ -1,0 +1,98 @@
+//! One record for each request, whatever became of it.
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const RULES: &str = "rules = [
+    { name = 'read', paths = '/allowed', action = 'allow' },
+    { name = 'spend', paths = '/asked', action = 'ask' },
+    { name = 'never', paths = '/denied', action = 'deny' },
+]";
+
+#[track_caller]
+fn assert_fields(record: &Value, expected: Value) {
+    for (field, value) in expected.as_object().unwrap() {
+        assert_eq!(&record[field], value, "{field} in {record}");
+    }
+}
+
+#[tokio::test]
+async fn a_record_describes_the_request_without_its_query_values_or_body() {
+    let origin = Origin::start().await;
+    let keyward = Keyward::start(origin.addr, &api(RULES)).await;
+    let agent = keyward.lease(json!({"agent": "default", "conversationId": "chat-1"})).await;
+
+    agent.send(post("/allowed?q=private-query", "private-body")).await.ok();
+    let record = keyward.record("/allowed").await;
+    assert_fields(
+        &record,
+        json!({
+            "agent": "default", "leaseId": agent.lease_id(), "conversationId": "chat-1",
+            "method": "POST", "host": "api.test", "port": 443,
+            "decision": "allow", "subject": "api", "rule": "read", "error": null,
+            "status": 200, "bytesUp": 12, "bytesDown": 2,
+            "policyVersion": keyward.status().await["policyVersion"],
+        }),
+    );
+    for field in ["time", "requestId", "client", "secretVersion", "durationMs"] {
+        assert!(!record[field].is_null(), "{field} in {record}");
+    }
+    assert_lacks(&record.to_string(), "private-");
+    assert_lacks(&(record.to_string() + &keyward.home.log()), agent.token.as_ref().unwrap());
+}
+
+#[tokio::test]
+async fn refused_and_approved_requests_are_recorded() {
+    let origin = Origin::start().await;
+    let keyward = Keyward::start(origin.addr, &api(RULES)).await;
+
+    let request_id = keyward.agent.get("/denied").await.json()["requestId"].clone();
+    let expected =
+        json!({"decision": "deny", "rule": "never", "error": "denied", "status": 403, "requestId": request_id});
+    assert_fields(&keyward.record("/denied").await, expected);
+
+    let pending = keyward.agent.begin(get("/asked"));
+    keyward.approve().await;
+    pending.reply().await.ok();
+    let record = keyward.record("/asked").await;
+    assert_fields(&record, json!({"decision": "ask", "rule": "spend", "status": 200}));
+    assert!(!record["approvedBy"].is_null(), "{record}");
+}
+
+#[tokio::test]
+async fn failed_broken_and_abandoned_requests_are_recorded() {
+    let mut origin = RawOrigin::start().await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+
+    let pending = keyward.agent.begin(post("/failed", ""));
+    drop(origin.request().await);
+    pending.reply().await.refused(502, "upstream_failed");
+    assert_fields(&keyward.record("/failed").await, json!({"error": "upstream_failed", "status": 502}));
+
+    let pending = keyward.agent.begin(get("/broken"));
+    let (mut server, _) = origin.request().await;
+    server.respond_chunked(&[]).await;
+    let download = pending.head().await;
+    drop(server);
+    assert!(download.finish().await.is_err());
+    assert!(keyward.record("/broken").await["error"].is_string(), "a cut response must not look like a success");
+
+    let pending = keyward.agent.begin(get("/abandoned"));
+    let _unanswered = origin.request().await;
+    drop(pending);
+    assert_eq!(keyward.record("/abandoned").await["decision"], "allow");
+}
+
+#[tokio::test]
+async fn sigterm_flushes_every_record_and_exits_cleanly() {
+    let origin = Origin::start().await;
+    let mut keyward = Keyward::start(origin.addr, &allow_all()).await;
+    let mut connection = keyward.agent.connect(Version::HTTP_2).await;
+
+    for _ in 0..50 {
+        connection.send(get("/counted")).await.ok();
+    }
+    assert!(keyward.server.stop(Signal::TERM).await.success());
+    assert_eq!(keyward.audit().iter().filter(|record| record["path"] == "/counted").count(), 50);
+}

@@ -1,0 +1,23 @@
+//! Black-box tests of the `keyward` binary. Run them with `scripts/test`, which installs the clients they use.
+//!
+//! Each test starts its own proxy and its own origins on loopback, and ends with the canary check that
+//! [`support::Home`] makes when it is dropped.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+
+mod approvals;
+mod audit;
+mod certificates;
+mod clients;
+mod credentials;
+mod judging;
+mod lifecycle;
+mod limits;
+mod network;
+mod reaching;
+mod relaying;
+mod resources;
+mod scrubbing;
+mod secrets;
+mod support;
+mod websocket;
