@@ -1,1 +1,26 @@
+//! Keyward: a forward proxy that lets an agent use credentials it never holds. ARCHITECTURE.md is the map.
 
+#![forbid(unsafe_code)]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+
+mod admin;
+mod app;
+mod approval;
+mod audit;
+pub mod cli;
+mod clock;
+pub mod config;
+mod credential;
+mod crypto;
+mod home;
+mod lease;
+pub mod net;
+pub mod policy;
+mod proxy;
+mod quota;
+pub mod refusal;
+mod sandbox;
+pub mod scrub;
+mod settings;
+mod store;
+mod text;

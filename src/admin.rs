@@ -1,0 +1,105 @@
+//! The admin API: what owners, control planes and the command line call.
+
+mod approvals;
+mod auth;
+mod error;
+mod leases;
+mod secrets;
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use axum::{Json, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustls::ServerConfig;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+pub use auth::owner_token;
+
+use self::error::ApiError;
+use crate::app::App;
+use crate::crypto::sha256;
+use crate::net::{Acceptor, Io};
+use crate::quota::Quota;
+use crate::settings::Limits;
+
+const MOST_CONNECTIONS: usize = 1024;
+
+type Answer<T = Value> = Result<Json<T>, ApiError>;
+
+pub fn router(app: Arc<App>, owner_tokens: &[&str]) -> Router {
+    let owners: Arc<[_]> = owner_tokens.iter().map(sha256).collect();
+    Router::new()
+        .route("/status", get(status))
+        .route("/secrets", get(secrets::list).post(secrets::set))
+        .route("/secrets/{key}", delete(secrets::remove))
+        .route("/leases", post(leases::issue))
+        .route("/leases/{id}", delete(leases::revoke))
+        .route("/approvals", get(approvals::list))
+        .route("/approvals/{id}", get(approvals::show).post(approvals::answer))
+        .fallback(async || ApiError::not_found("There is no such route."))
+        .layer(from_fn(run_to_the_end))
+        .layer(from_fn_with_state(owners, auth::require_owner))
+        .route("/healthz", get(async || ok()))
+        .route("/ca.pem", get(async |State(app): State<Arc<App>>| app.authority.pem().to_owned()))
+        .method_not_allowed_fallback(async || ApiError::wrong_method())
+        .layer(DefaultBodyLimit::max(app.settings.limits.admin_request.0))
+        .with_state(app)
+}
+
+fn ok() -> Json<Value> {
+    Json(json!({ "ok": true }))
+}
+
+async fn status(State(app): State<Arc<App>>) -> Json<Value> {
+    let error = app.policy.error().map(|problem| problem.to_string());
+    Json(
+        json!({ "version": env!("CARGO_PKG_VERSION"), "policyVersion": app.policy.current().version, "policyError": error }),
+    )
+}
+
+/// A caller that hangs up must not leave a write in the store but not in force.
+async fn run_to_the_end(request: Request, next: Next) -> Response {
+    tokio::spawn(next.run(request))
+        .await
+        .unwrap_or_else(|error| ApiError::from(anyhow::Error::new(error)).into_response())
+}
+
+/// Ends only if the listener dies.
+pub async fn serve(
+    socket: TcpListener,
+    tls: Option<Arc<ServerConfig>>,
+    router: Router,
+    limits: Limits,
+) -> io::Result<()> {
+    let (acceptor, open) = (Acceptor::new(socket)?, Quota::default());
+    loop {
+        let (tcp, _) = acceptor.accept().await?;
+        let Some(seat) = open.take_one(MOST_CONNECTIONS) else { continue };
+        let (tls, service) = (tls.clone(), TowerToHyperService::new(router.clone()));
+        tokio::spawn(async move {
+            let _seat = seat;
+            let mut io: Io = Box::new(tcp);
+            if let Some(config) = tls {
+                io = Box::new(
+                    timeout(limits.handshake_timeout.0, TlsAcceptor::from(config).accept(io)).await.ok()?.ok()?,
+                );
+            }
+            let mut builder = http1::Builder::new();
+            builder
+                .timer(TokioTimer::new())
+                .header_read_timeout(limits.head_timeout.0)
+                .max_header_size(limits.request_head.0);
+            builder.serve_connection(TokioIo::new(io), service).await.ok()
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! The admin API's errors, and extractors that fail in that form.
+
+use axum::Json;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::StatusCode;
+use http::request::Parts;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use crate::text::excerpt;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into() }
+    }
+
+    pub fn malformed(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad_request", message)
+    }
+
+    /// For a well-formed request that is wrong.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "invalid", message)
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", message)
+    }
+
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::CONFLICT, "conflict", message)
+    }
+
+    pub fn wrong_method() -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "This route does not take that method.")
+    }
+}
+
+impl From<anyhow::Error> for ApiError {
+    fn from(error: anyhow::Error) -> Self {
+        tracing::error!("an admin call failed: {error:#}");
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "unavailable",
+            "The store could not be used; Keyward's log says why.",
+        )
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(json!({ "error": self.code, "message": self.message }))).into_response()
+    }
+}
+
+/// A JSON body, whatever type it declares.
+pub struct Sent<T>(pub T);
+
+impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Sent<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let body = Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => {
+                ApiError::new(status, "limit_exceeded", "The body is over `limits.admin_request`.")
+            }
+            _ => ApiError::malformed("The body broke off."),
+        })?;
+        let json: serde_json::Value = serde_json::from_slice(&body)
+            .map_err(|error| ApiError::malformed(format!("The body is not JSON: {error}.")))?;
+        if !json.is_object() {
+            return Err(ApiError::invalid("The body must be a JSON object."));
+        }
+        serde_path_to_error::deserialize(json).map(Self).map_err(|error| {
+            let place = if error.path().iter().next().is_some() {
+                format!("{}: ", excerpt(&error.path().to_string(), 100))
+            } else {
+                String::new()
+            };
+            ApiError::invalid(format!("{place}{}.", without_value(&error.inner().to_string())))
+        })
+    }
+}
+
+/// serde quotes what it got, which may be a secret in the wrong field.
+fn without_value(complaint: &str) -> String {
+    match complaint.rsplit_once(", expected ") {
+        Some((_, expected)) if complaint.starts_with("unknown field") => format!("no such field; expected {expected}"),
+        Some((_, expected)) => format!("expected {expected}"),
+        None => complaint.into(),
+    }
+}
+
+/// The query's parameters.
+pub struct Params<T>(pub T);
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Params<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query
+            .map(|query| Self(query.0))
+            .map_err(|rejection| ApiError::malformed(format!("{}.", excerpt(&rejection.body_text(), 300))))
+    }
+}
+
+/// The path's one variable part.
+pub struct Id(pub String);
+
+impl<S: Sync + Send> FromRequestParts<S> for Id {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|_| ApiError::malformed("The path is not UTF-8."))
+    }
+}

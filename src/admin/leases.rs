@@ -1,0 +1,84 @@
+//! `/leases`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+
+use super::error::{ApiError, Id, Sent};
+use super::{Answer, ok};
+use crate::app::App;
+use crate::clock;
+use crate::config::Span;
+use crate::lease::Terms;
+use crate::sandbox::Sandbox;
+use crate::text::excerpt;
+
+const DEFAULT_TTL: Span = Span::seconds(24 * 3600);
+/// They are copied into every audit record.
+const MOST_LABEL_BYTES: usize = 2048;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewLease {
+    agent: String,
+    conversation_id: Option<String>,
+    ttl: Option<Span>,
+    only: Option<Vec<String>>,
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    #[serde(default)]
+    no_proxy: Vec<String>,
+    certs_dir: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Issued {
+    id: String,
+    token: String,
+    expires_at: i64,
+    proxy_url: String,
+    env: BTreeMap<String, String>,
+    ca_pem: String,
+}
+
+pub async fn issue(State(app): State<Arc<App>>, Sent(new): Sent<NewLease>) -> Answer<Issued> {
+    let NewLease { agent, conversation_id, ttl, only, labels, no_proxy, certs_dir } = new;
+    let policy = Arc::clone(&app.policy.current());
+    if !policy.has_agent(&agent) {
+        return Err(ApiError::invalid(format!("agent: no policy file has [agents.{}].", excerpt(&agent, 128))));
+    }
+    let usable = |id: &String| policy.subject(id).is_some_and(|subject| subject.is_granted_to(&agent));
+    if let Some((place, id)) = only.iter().flatten().enumerate().find(|(_, id)| !usable(id)) {
+        return Err(ApiError::invalid(format!(
+            "only[{place}]: {} is no connection or secret of this agent.",
+            excerpt(id, 128)
+        )));
+    }
+    let conversation_id = conversation_id.unwrap_or_default();
+    if conversation_id.len() + labels.iter().map(|(name, value)| name.len() + value.len() + 1).sum::<usize>()
+        > MOST_LABEL_BYTES
+    {
+        return Err(ApiError::invalid(format!(
+            "conversationId and labels together hold at most {MOST_LABEL_BYTES} bytes."
+        )));
+    }
+    let certs = certs_dir.unwrap_or_else(|| app.home.certs());
+    if no_proxy.iter().map(String::as_str).chain(certs.to_str()).any(|text| text.contains(char::is_control)) {
+        return Err(ApiError::invalid("noProxy and certsDir cannot hold control characters."));
+    }
+
+    let expires_at = clock::now() + ttl.unwrap_or(DEFAULT_TTL).millis();
+    let (lease, token) = app.leases.issue(Terms { agent, conversation_id, only, labels }, expires_at).await?;
+    let proxy_url = app.proxy_url(&token);
+    let env = Sandbox { proxy_url: &proxy_url, certs: &certs, no_proxy: &no_proxy }.variables(&policy, &lease.terms);
+    Ok(Json(Issued { id: lease.id.clone(), token, expires_at, proxy_url, env, ca_pem: app.authority.pem().into() }))
+}
+
+pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
+    app.leases.revoke(&id).await?.then(ok).ok_or_else(|| ApiError::not_found("There is no such lease."))
+}

@@ -1,0 +1,114 @@
+//! Wiring: everything that the proxy and the admin API share.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustls::pki_types::CertificateDer;
+use zeroize::Zeroizing;
+
+use crate::approval::{Approvals, Spooler};
+use crate::credential::Vault;
+use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
+use crate::lease::Leases;
+use crate::net::{Authority, StoredAuthority, tls};
+use crate::policy::LivePolicy;
+use crate::settings::Settings;
+use crate::store::Store;
+
+const AUTHORITY: &str = "certificate authority";
+
+pub struct App {
+    pub home: Home,
+    pub settings: Settings,
+    pub policy: LivePolicy,
+    pub authority: Authority,
+    pub vault: Vault,
+    pub leases: Leases,
+    pub approvals: Approvals,
+    pub spooler: Spooler,
+    _lock: HomeLock,
+}
+
+impl App {
+    pub async fn open(home: Home, lock: HomeLock, settings: Settings) -> Result<Arc<Self>> {
+        let policy = LivePolicy::load(home.root(), settings.limits.policy)?;
+        let store = Arc::new(Store::open(&home).await?);
+        let app = Self {
+            authority: authority(&home, &store).await?,
+            vault: Vault::load(store.clone()).await?,
+            leases: Leases::load(store.clone()).await?,
+            approvals: Approvals::new(&settings.approvals, settings.limits.open_questions),
+            spooler: Spooler::new(home.state(""), settings.limits),
+            policy,
+            home,
+            settings,
+            _lock: lock,
+        };
+        if app.publish("ca.pem", app.authority.pem())? || !app.home.certs().join("bundle.pem").exists() {
+            app.publish_bundle(&tls::trusted_roots(app.home.root(), &app.settings.upstream)?)?;
+        }
+        Ok(Arc::new(app))
+    }
+
+    pub fn publish_bundle(&self, roots: &[CertificateDer]) -> Result<()> {
+        // After `eval "$(keyward env)"` the system's roots are this very file.
+        let roots = roots.iter().map(|root| tls::to_pem(root)).filter(|root| root != self.authority.pem());
+        self.publish("bundle.pem", &(roots.collect::<String>() + self.authority.pem())).map(drop)
+    }
+
+    /// Whether the file had to change.
+    fn publish(&self, name: &str, pem: &str) -> Result<bool> {
+        let path = self.home.certs().join(name);
+        let stale = fs::read_to_string(&path).ok().is_none_or(|published| published != pem);
+        if stale {
+            write_atomically(&path, pem.as_bytes(), PUBLIC)?;
+        }
+        Ok(stale)
+    }
+
+    /// How sandboxes reach the proxy.
+    pub fn proxy_url(&self, token: &str) -> String {
+        let proxy = &self.settings.proxy;
+        let (scheme, authority) = match &proxy.advertise {
+            Some(url) => (url.origin.scheme.name(), format!("{}:{}", url.origin.host(), url.origin.port)),
+            None => (if proxy.tls.is_some() { "https" } else { "http" }, reachable(proxy.listen.0).to_string()),
+        };
+        format!("{scheme}://keyward:{token}@{authority}")
+    }
+
+    /// Never ends.
+    pub async fn keep_tidy(&self) {
+        for second in (0..600).cycle() {
+            self.approvals.sweep();
+            if second == 0
+                && let Err(error) = self.leases.forget_expired().await
+            {
+                tracing::warn!("cannot forget expired leases: {error:#}");
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
+
+/// An address at which this machine reaches a listener.
+pub fn reachable(listener: SocketAddr) -> SocketAddr {
+    if listener.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listener.port()).into() } else { listener }
+}
+
+async fn authority(home: &Home, store: &Store) -> Result<Authority> {
+    if let Some(stored) = store.key(AUTHORITY).await? {
+        return Authority::new(&serde_json::from_slice(&stored)?);
+    }
+    let published = home.certs().join("ca.pem");
+    ensure!(
+        !published.exists(),
+        "{} is trusted by sandboxes, but the store has no key for it; restore state/keyward.db, or delete that file to make a new CA",
+        published.display()
+    );
+    let stored = StoredAuthority::generate()?;
+    store.add_key(AUTHORITY, &Zeroizing::new(serde_json::to_vec(&stored)?)).await?;
+    Authority::new(&stored)
+}

@@ -1,0 +1,185 @@
+//! The audit log: one JSON line for each request, written in batches by a thread of its own.
+
+use std::collections::BTreeMap;
+use std::fs::OpenOptions;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::home::{Home, PRIVATE};
+use crate::policy::Action;
+use crate::refusal::{Code, Refusal};
+use crate::settings::AuditOutput;
+
+const WRITE_EVERY: Duration = Duration::from_millis(25);
+/// A queue is shared out by agent only once it is this long, which a working disk never lets it get.
+const BACKLOG: usize = 8 << 20;
+const AGENTS_SHARE: usize = 4 << 20;
+
+/// A request as it was before injection, without query values or bodies.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record<'a> {
+    pub time: i64,
+    pub request_id: &'a str,
+    pub agent: Option<&'a str>,
+    pub lease_id: Option<&'a str>,
+    pub conversation_id: Option<&'a str>,
+    pub labels: Option<&'a BTreeMap<String, String>>,
+    pub client: &'a str,
+    pub method: Option<&'a str>,
+    pub host: Option<&'a str>,
+    pub port: Option<u16>,
+    pub path: Option<&'a str>,
+    pub policy_version: Option<&'a str>,
+    pub secret_version: Option<i64>,
+    pub decision: Action,
+    pub subject: Option<&'a str>,
+    pub rule: Option<&'a str>,
+    pub error: Option<&'a str>,
+    pub approved_by: Option<&'a str>,
+    pub status: Option<u16>,
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+    pub duration_ms: u64,
+    pub scrubbed: usize,
+}
+
+pub struct Audit {
+    queues: Mutex<Vec<Arc<Queue>>>,
+    output: Mutex<Output>,
+}
+
+struct Output {
+    sink: Box<dyn Write + Send>,
+    /// What a failed write left over.
+    unwritten: Vec<u8>,
+}
+
+/// One worker's records, on their way to the writer.
+#[derive(Default)]
+pub struct Queue {
+    waiting: Mutex<Waiting>,
+    failing: AtomicBool,
+}
+
+#[derive(Default)]
+struct Waiting {
+    lines: Vec<u8>,
+    /// Bytes past the backlog, by agent.
+    shares: HashMap<String, usize>,
+}
+
+impl Audit {
+    pub fn open(home: &Home, output: AuditOutput) -> Result<Self> {
+        let sink: Box<dyn Write + Send> = match output {
+            AuditOutput::Stdout => Box::new(io::stdout()),
+            AuditOutput::File => Box::new(open_log(home).context("cannot open state/audit.jsonl")?),
+        };
+        Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }) })
+    }
+
+    pub fn new_queue(&self) -> Arc<Queue> {
+        let queue = Arc::new(Queue::default());
+        self.queues.lock().push(queue.clone());
+        queue
+    }
+
+    /// Blocks for ever.
+    pub fn write_continually(&self) -> ! {
+        loop {
+            std::thread::sleep(WRITE_EVERY);
+            self.flush();
+        }
+    }
+
+    pub fn flush(&self) {
+        let queues = self.queues.lock().clone();
+        let mut output = self.output.lock();
+        let written = output.write().and_then(|()| {
+            queues.iter().try_for_each(|queue| {
+                let mut waiting = queue.waiting.lock();
+                std::mem::swap(&mut waiting.lines, &mut output.unwritten);
+                waiting.shares.clear();
+                drop(waiting);
+                output.write()
+            })
+        });
+        let was_failing = queues.iter().filter(|queue| queue.failing.swap(written.is_err(), Relaxed)).count() > 0;
+        match written {
+            Err(error) if !was_failing => {
+                tracing::error!("the audit log cannot be written, so requests are refused: {error}")
+            }
+            Ok(()) if was_failing => tracing::info!("the audit log is written again"),
+            _ => {}
+        }
+    }
+}
+
+fn open_log(home: &Home) -> io::Result<std::fs::File> {
+    let mut file =
+        OpenOptions::new().read(true).append(true).create(true).mode(PRIVATE).open(home.state("audit.jsonl"))?;
+    // A crash can leave half a line, which must not spoil the next.
+    let mut last = [b'\n'];
+    if let Some(end) = file.metadata()?.len().checked_sub(1) {
+        file.read_exact_at(&mut last, end)?;
+    }
+    if last != [b'\n'] {
+        file.write_all(b"\n")?;
+    }
+    Ok(file)
+}
+
+impl Output {
+    fn write(&mut self) -> io::Result<()> {
+        while !self.unwritten.is_empty() {
+            match self.sink.write(&self.unwritten)? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => drop(self.unwritten.drain(..written)),
+            }
+        }
+        self.unwritten.shrink_to(BACKLOG / 8);
+        self.sink.flush()
+    }
+}
+
+impl Queue {
+    pub fn push(&self, record: &Record) {
+        let mut waiting = self.waiting.lock();
+        let before = waiting.lines.len();
+        // Writing to memory cannot fail.
+        let _ = serde_json::to_writer(&mut waiting.lines, record);
+        waiting.lines.push(b'\n');
+        if before > BACKLOG {
+            let added = waiting.lines.len() - before;
+            *waiting.shares.entry(record.agent.unwrap_or_default().into()).or_default() += added;
+        }
+    }
+
+    /// An agent that has used up its share gets no more requests taken, so that no record ever has to be dropped.
+    pub fn has_room_for(&self, agent: Option<&str>) -> bool {
+        self.waiting.lock().shares.get(agent.unwrap_or_default()).is_none_or(|used| *used < AGENTS_SHARE)
+    }
+
+    pub fn check_writable(&self) -> Result<(), Refusal> {
+        if self.failing.load(Relaxed) { Err(Self::refusal()) } else { Ok(()) }
+    }
+
+    pub fn refusal() -> Refusal {
+        Refusal::new(Code::Unavailable, "The audit log cannot be written, so nothing was sent. Retry later.")
+            .retry_after(5)
+    }
+}
+
+/// A client's address as records give it.
+pub fn client_name(address: SocketAddr) -> String {
+    SocketAddr::new(address.ip().to_canonical(), address.port()).to_string()
+}

@@ -1,0 +1,112 @@
+//! The command line. Apart from `serve` and `check`, it is a client of the admin API.
+
+mod approvals;
+mod check;
+mod client;
+mod env;
+mod secret;
+mod serve;
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use serde_json::Value;
+use tracing_subscriber::EnvFilter;
+
+use crate::home::Home;
+
+/// Lets an AI agent use credentials that it never holds.
+#[derive(Parser)]
+#[command(name = "keyward", version)]
+struct Arguments {
+    /// Where settings, policies and state live [default: ~/.keyward]
+    #[arg(long, global = true, env = "KEYWARD_HOME", value_name = "DIR")]
+    home: Option<PathBuf>,
+    /// Print JSON, for programs
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy and the admin API
+    Serve,
+    /// Make a lease and print the variables that put a sandbox behind the proxy
+    Env(env::Options),
+    /// Store, list and remove secrets
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// List the requests that wait for an answer
+    Approvals,
+    /// Let a waiting request through
+    Approve(approvals::Approve),
+    /// Refuse a waiting request
+    Deny(approvals::Deny),
+    /// Load the settings and the policy, and say what is wrong with them
+    Check,
+}
+
+/// What every command is given.
+struct Context {
+    home: Option<PathBuf>,
+    json: bool,
+}
+
+impl Context {
+    fn home(&self) -> Result<Home> {
+        Home::open(self.home.clone())
+    }
+
+    /// Prints `answer` for programs, or `for_people`.
+    fn print(&self, answer: &Value, for_people: impl FnOnce() -> String) -> Result<()> {
+        print(&if self.json { format!("{answer}\n") } else { for_people() })
+    }
+}
+
+/// A reader that has had enough, such as `head`, is no failure.
+fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { home, json, command } = Arguments::parse();
+    let filter = EnvFilter::try_from_env("KEYWARD_LOG").unwrap_or_else(|_| "warn,keyward=info".into());
+    // At trace level h2 logs the bytes of header fields, and it cannot know which are secret.
+    let filter =
+        ["h2=warn", "sqlx=warn"].iter().filter_map(|rule| rule.parse().ok()).fold(filter, EnvFilter::add_directive);
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(command, &Context { home, json }))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("keyward: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(command: Command, context: &Context) -> Result<()> {
+    match command {
+        Command::Serve => serve::run(context).await,
+        Command::Env(options) => env::run(context, options).await,
+        Command::Secret(command) => secret::run(context, command).await,
+        Command::Approvals => approvals::list(context).await,
+        Command::Approve(options) => approvals::approve(context, options).await,
+        Command::Deny(options) => approvals::deny(context, options).await,
+        Command::Check => check::run(context).await,
+    }
+}

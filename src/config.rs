@@ -1,0 +1,89 @@
+//! Reading the TOML files that owners write, and pointing at what is wrong in them.
+
+mod values;
+
+use std::ops::Range;
+use std::path::Path;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use serde::de::DeserializeOwned;
+
+pub(crate) use values::from_text;
+pub use values::{List, Size, Span, Text, TextVisitor};
+
+/// A mistake in a file.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{report}")]
+pub struct Problem {
+    /// The complaint alone.
+    pub message: String,
+    /// The complaint with file, line and the text underlined.
+    report: String,
+}
+
+impl Problem {
+    pub fn in_file(name: &str, message: impl std::fmt::Display) -> Self {
+        Self { message: message.to_string(), report: format!("{name}: {message}") }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceFile {
+    /// Relative to the home, as errors show it.
+    pub name: String,
+    pub text: String,
+    line_ends: Vec<usize>,
+}
+
+impl SourceFile {
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
+        let text = text.into();
+        Self { name: name.into(), line_ends: memchr::memchr_iter(b'\n', text.as_bytes()).collect(), text }
+    }
+
+    pub fn read(home: &Path, name: &str) -> Result<Self, Problem> {
+        let text = std::fs::read_to_string(home.join(name)).map_err(|error| Problem::in_file(name, error))?;
+        Ok(Self::new(name, text))
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        toml::from_str(&self.text).map_err(|error| self.problem(error.span().unwrap_or(0..0), reword(error.message())))
+    }
+
+    /// `FILE:LINE`.
+    pub fn place(&self, span: &Range<usize>) -> String {
+        format!("{}:{}", self.name, self.line_ends.partition_point(|end| *end < span.start) + 1)
+    }
+
+    pub fn problem(&self, span: Range<usize>, message: impl Into<String>) -> Problem {
+        let message = message.into();
+        let snippet = Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(span));
+        let report = Renderer::plain().render(&[Level::ERROR.no_name().primary_title(&message).element(snippet)]);
+        Problem { message, report }
+    }
+}
+
+/// Turns serde's list of every valid name into the one that was probably meant.
+fn reword(message: &str) -> String {
+    let Some((kind, rest)) = [("key", "unknown field "), ("value", "unknown variant ")]
+        .into_iter()
+        .find_map(|(kind, opening)| Some((kind, message.strip_prefix(opening)?)))
+    else {
+        return message.replace("missing field", "missing key");
+    };
+    let mut quoted = rest.split('`').skip(1).step_by(2);
+    let wrong = quoted.next().unwrap_or_default();
+    let valid: Vec<_> = quoted.collect();
+    match nearest(wrong, valid.iter().copied()) {
+        Some(meant) => format!("unknown {kind} `{wrong}`; did you mean `{meant}`?"),
+        None if valid.is_empty() => format!("unknown {kind} `{wrong}`; this table takes none"),
+        None => format!("unknown {kind} `{wrong}`; here it can be `{}`", valid.join("`, `")),
+    }
+}
+
+/// The candidate that `wrong` is most likely a slip for.
+pub fn nearest<'a>(wrong: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let wrong = wrong.to_lowercase();
+    let scored = candidates.into_iter().map(|name| (strsim::jaro_winkler(&wrong, &name.to_lowercase()), name));
+    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}

@@ -1,0 +1,191 @@
+//! Writing a credential into its slot, and taking the client's own out.
+
+use std::sync::Arc;
+
+use base64::prelude::*;
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, COOKIE};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::{AsciiSet, utf8_percent_encode};
+use smallvec::SmallVec;
+
+use super::Vault;
+use crate::policy::{Attach, Auth, KEY_HEADERS, Permit, Slot, Subject, basic_login, params, same_header, same_param};
+use crate::refusal::{Code, Refusal};
+use crate::scrub::{SHORTEST_SCRUBBED, Scrubber, URL_ESCAPED};
+
+/// Services that take a key in the path expect these as they are.
+const PATH_ESCAPED: &AsciiSet = &URL_ESCAPED.remove(b':').remove(b'/').remove(b'@').remove(b'=');
+
+/// What a permit changes in one request.
+pub struct Credential<'a> {
+    /// The subjects whose slots the client may not fill.
+    owners: [Option<&'a Subject>; 2],
+    keeps_cookies: bool,
+    headers: SmallVec<[(HeaderName, HeaderValue); 1]>,
+    pub target: PathAndQuery,
+    pub scrubber: Arc<Scrubber>,
+    pub version: i64,
+}
+
+impl<'a> Credential<'a> {
+    /// `None` if the request goes as the client sent it.
+    pub fn prepare(
+        permit: &'a Permit,
+        vault: &Vault,
+        target: &PathAndQuery,
+        sent: &HeaderMap,
+    ) -> Result<Option<Self>, Refusal> {
+        let Some(subject) = permit.subject().filter(|_| !matches!(permit.attach(), Attach::Nothing)) else {
+            return Ok(None);
+        };
+        let name = subject.secret.as_deref().unwrap_or(&subject.id);
+        let unavailable = |why: &str| {
+            let message =
+                format!("The secret {name} {why}, so nothing was sent. An owner can run `keyward secret set {name}`.");
+            Refusal::new(Code::SecretUnavailable, message)
+        };
+        let secret = vault.get(name).ok_or_else(|| unavailable("is not set"))?;
+
+        let mut edit = Edit { value: secret.for_sending(), ..Edit::default() };
+        match (permit.attach(), permit.route()) {
+            (Attach::Connection, Some(route)) => edit.attach(&route.auth, target.path()),
+            _ => edit.swap(subject, target, sent),
+        }
+        let owners = [Some(subject), permit.connection().filter(|connection| connection.id != subject.id)];
+        let unfit = || unavailable("holds a line break or another character that cannot be sent in its place");
+        let target = edit.target(target, owners).ok_or_else(unfit)?;
+        let headers = edit.headers.into_iter().map(|(name, text)| {
+            let mut value = HeaderValue::from_maybe_shared(Bytes::from(text)).ok()?;
+            value.set_sensitive(true);
+            Some((name, value))
+        });
+        Ok(Some(Self {
+            owners,
+            keeps_cookies: permit
+                .connection()
+                .and_then(|subject| subject.connection.as_ref())
+                .is_some_and(|service| service.cookies),
+            headers: headers.collect::<Option<_>>().ok_or_else(unfit)?,
+            target,
+            scrubber: secret.scrubber(edit.carriers).ok_or_else(|| unavailable("cannot be scrubbed from answers"))?,
+            version: secret.version,
+        }))
+    }
+
+    pub fn headers(&self) -> &[(HeaderName, HeaderValue)] {
+        &self.headers
+    }
+
+    /// Whether a header of the client's could carry a credential of its own.
+    pub fn displaces(&self, name: &HeaderName) -> bool {
+        let is = |known: &str| same_header(name.as_str(), known);
+        KEY_HEADERS.into_iter().any(is)
+            || (name == COOKIE && !self.keeps_cookies)
+            || slots(self.owners).any(|slot| matches!(slot, Slot::Header(known) if is(known.as_str())))
+    }
+}
+
+fn slots(owners: [Option<&Subject>; 2]) -> impl Iterator<Item = &Slot> {
+    owners.into_iter().flatten().flat_map(|subject| &subject.slots)
+}
+
+#[derive(Default)]
+struct Edit<'v> {
+    value: &'v str,
+    headers: SmallVec<[(HeaderName, String); 1]>,
+    /// As `name=value`, encoded.
+    params: Vec<String>,
+    path: Option<String>,
+    /// Forms of what was sent in which the scrubber would not find the value by itself.
+    carriers: Vec<String>,
+}
+
+impl Edit<'_> {
+    fn attach(&mut self, auth: &Auth, path: &str) {
+        match auth {
+            Auth::Client => {}
+            Auth::Headers(headers) => {
+                headers.iter().for_each(|(name, template)| self.header(name, template.fill(self.value)))
+            }
+            Auth::Basic { username, password } => {
+                self.basic(&format!("{}:{}", username.fill(self.value), password.fill(self.value)))
+            }
+            Auth::Query(params) => {
+                params.iter().for_each(|(name, template)| self.param(name, &template.fill(self.value)))
+            }
+            Auth::Path(template) => {
+                let lead = template.fill(&utf8_percent_encode(self.value, PATH_ESCAPED).to_string());
+                self.path = Some(format!("{lead}{}", template.path_below(path)));
+                self.carriers.extend((!lead.contains(self.value) || self.is_short()).then_some(lead));
+            }
+        }
+    }
+
+    fn swap(&mut self, subject: &Subject, target: &PathAndQuery, sent: &HeaderMap) {
+        let is_slot = |name: &HeaderName| {
+            KEY_HEADERS.contains(&name.as_str()) || subject.slots.contains(&Slot::Header(name.clone()))
+        };
+        for name in sent.keys().filter(|name| is_slot(name)) {
+            let values = || sent.get_all(name).iter();
+            if name == AUTHORIZATION
+                && let Some(login) = values().find_map(|value| subject.swap(&basic_login(value)?, self.value))
+            {
+                self.basic(&login);
+            } else if let Some(text) = values().find_map(|value| subject.swap(value.to_str().ok()?, self.value)) {
+                self.header(name, text);
+            }
+        }
+        for slot in &subject.slots {
+            let Slot::Query(name) = slot else { continue };
+            let mut values = params(target.query().unwrap_or_default().as_bytes()).filter(|(sent, _)| sent == name);
+            if let Some(text) = values.find_map(|(_, value)| subject.swap(&value, self.value)) {
+                self.param(name, &text);
+            }
+        }
+    }
+
+    fn is_short(&self) -> bool {
+        self.value.len() < SHORTEST_SCRUBBED
+    }
+
+    fn header(&mut self, name: &HeaderName, text: String) {
+        if self.is_short() && text.contains(self.value) {
+            self.carriers.push(if text == self.value { format!("{name}: {text}") } else { text.clone() });
+        }
+        self.headers.push((name.clone(), text));
+    }
+
+    fn basic(&mut self, login: &str) {
+        let encoded = BASE64_STANDARD.encode(login);
+        self.headers.push((AUTHORIZATION, format!("Basic {encoded}")));
+        self.carriers.push(encoded);
+        self.carriers.extend(self.is_short().then(|| login.into()));
+    }
+
+    fn param(&mut self, name: &str, text: &str) {
+        let pair = format!("{}={}", utf8_percent_encode(name, URL_ESCAPED), utf8_percent_encode(text, URL_ESCAPED));
+        self.carriers.extend((self.is_short() && text.contains(self.value)).then(|| pair.clone()));
+        self.params.push(pair);
+    }
+
+    /// The client's target, byte for byte, but for the credential's own parts.
+    fn target(&self, sent: &PathAndQuery, owners: [Option<&Subject>; 2]) -> Option<PathAndQuery> {
+        let is_slot =
+            |name: &str| slots(owners).any(|slot| matches!(slot, Slot::Query(known) if same_param(name, known)));
+        if self.path.is_none() && !slots(owners).any(|slot| matches!(slot, Slot::Query(_))) {
+            return Some(sent.clone());
+        }
+        let mut ours = self.params.iter().map(String::as_str);
+        let pairs = sent.query().into_iter().flat_map(|query| query.split('&'));
+        let mut pairs: Vec<_> = pairs
+            .filter_map(
+                |pair| if params(pair.as_bytes()).any(|(name, _)| is_slot(&name)) { ours.next() } else { Some(pair) },
+            )
+            .collect();
+        pairs.extend(ours);
+        let mark = if pairs.is_empty() { "" } else { "?" };
+        format!("{}{mark}{}", self.path.as_deref().unwrap_or(sent.path()), pairs.join("&")).try_into().ok()
+    }
+}

@@ -1,0 +1,98 @@
+//! Stored secrets: sealed in the store, open in memory.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use dashmap::DashMap;
+use quick_cache::sync::Cache;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::clock;
+use crate::scrub::Scrubber;
+use crate::store::Store;
+
+const CACHED_SCRUBBERS: usize = 16;
+
+pub struct Secret {
+    value: SecretString,
+    pub version: i64,
+    plain_scrubber: OnceLock<Option<Arc<Scrubber>>>,
+    other_scrubbers: OnceLock<Cache<Vec<String>, Arc<Scrubber>>>,
+}
+
+impl Secret {
+    fn new(value: SecretString, version: i64) -> Arc<Self> {
+        Arc::new(Self { value, version, plain_scrubber: OnceLock::new(), other_scrubbers: OnceLock::new() })
+    }
+
+    /// Less the spaces and line ends that come along when a key is pasted or read from a file.
+    pub(super) fn for_sending(&self) -> &str {
+        self.value.expose_secret().trim_ascii()
+    }
+
+    /// Finds the value, and the `carriers` that it was sent in.
+    pub(super) fn scrubber(&self, carriers: Vec<String>) -> Option<Arc<Scrubber>> {
+        let build = || Scrubber::new(self.for_sending(), &carriers).map(Arc::new);
+        if carriers.is_empty() {
+            return self.plain_scrubber.get_or_init(|| build().ok()).clone();
+        }
+        self.other_scrubbers.get_or_init(|| Cache::new(CACHED_SCRUBBERS)).get_or_insert_with(&carriers, build).ok()
+    }
+}
+
+pub struct Vault {
+    store: Arc<Store>,
+    secrets: DashMap<String, Arc<Secret>, foldhash::fast::RandomState>,
+    /// Keeps memory in the order of the store.
+    writing: tokio::sync::Mutex<()>,
+}
+
+fn purpose(name: &str) -> String {
+    format!("secret {name}")
+}
+
+impl Vault {
+    pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let query = sqlx::query_as("SELECT name, sealed, version FROM secrets");
+        let rows: Vec<(String, String, i64)> = query.fetch_all(&store.db).await?;
+        let secrets = rows.into_iter().map(|(name, sealed, version)| {
+            let value = str::from_utf8(&store.unseal(&purpose(&name), &sealed)?)?.into();
+            Ok((name, Secret::new(value, version)))
+        });
+        Ok(Self { secrets: secrets.collect::<Result<_>>()?, store, writing: Default::default() })
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<Secret>> {
+        self.secrets.get(name).map(|secret| secret.clone())
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.secrets.iter().map(|entry| entry.key().clone()).collect();
+        names.sort();
+        names
+    }
+
+    pub async fn set(&self, name: &str, value: SecretString) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        let version = self.get(name).map_or(1, |old| old.version + 1);
+        sqlx::query(
+            "INSERT INTO secrets (name, sealed, version, updated_at) VALUES ($1, $2, $3, $4) \
+             ON CONFLICT (name) DO UPDATE SET sealed = $2, version = $3, updated_at = $4",
+        )
+        .bind(name)
+        .bind(self.store.seal(&purpose(name), value.expose_secret().as_bytes())?)
+        .bind(version)
+        .bind(clock::now())
+        .execute(&self.store.db)
+        .await?;
+        self.secrets.insert(name.into(), Secret::new(value, version));
+        Ok(())
+    }
+
+    /// Whether there was such a secret.
+    pub async fn remove(&self, name: &str) -> Result<bool> {
+        let _writing = self.writing.lock().await;
+        sqlx::query("DELETE FROM secrets WHERE name = $1").bind(name).execute(&self.store.db).await?;
+        Ok(self.secrets.remove(name).is_some())
+    }
+}

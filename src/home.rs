@@ -1,0 +1,110 @@
+//! The home folder, and which process has it.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+pub const PUBLIC: u32 = 0o644;
+pub const PRIVATE: u32 = 0o600;
+
+#[derive(Clone, Debug)]
+pub struct Home {
+    root: PathBuf,
+}
+
+/// Proof that no other process has the store open. Dropping it lets the next one in.
+pub struct HomeLock {
+    _file: File,
+}
+
+/// Where a running server listens: `state/server.json`.
+#[derive(Serialize, Deserialize)]
+pub struct Running {
+    pub pid: u32,
+    pub proxy: SocketAddr,
+    pub admin: SocketAddr,
+    pub listeners: Vec<SocketAddr>,
+    /// For the command line: the admin API without TLS, and an owner's token that lasts as long as the server.
+    pub local: SocketAddr,
+    pub token: String,
+}
+
+impl Home {
+    /// Creates what is missing.
+    pub fn open(root: Option<PathBuf>) -> Result<Self> {
+        let root = root.or_else(|| Some(std::env::home_dir()?.join(".keyward")));
+        let root = std::path::absolute(root.context("there is no home directory; pass --home")?)?;
+        for folder in ["policies", "certs", "state"].map(|name| root.join(name)) {
+            fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        }
+        fs::set_permissions(root.join("state"), Permissions::from_mode(0o700)).context("cannot make state/ private")?;
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn certs(&self) -> PathBuf {
+        self.root.join("certs")
+    }
+
+    pub fn state(&self, name: &str) -> PathBuf {
+        self.root.join("state").join(name)
+    }
+
+    /// The lock, or the server that has it. Another command holds it only for a moment, so that is waited for.
+    pub fn claim(&self) -> Result<Result<HomeLock, Running>> {
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline {
+            if let Some(claim) = self.running_server().map(Err).or(self.try_lock()?.map(Ok)) {
+                return Ok(claim);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        bail!("another keyward command is using {}", self.root.display())
+    }
+
+    fn try_lock(&self) -> Result<Option<HomeLock>> {
+        let file = File::create(self.state("lock")).context("cannot open state/lock")?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(HomeLock { _file: file })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).context("cannot lock state/lock"),
+        }
+    }
+
+    /// The addresses count only while the returned file is open, so a killed server's port is never sent a token.
+    pub fn announce(&self, running: &Running) -> Result<File> {
+        write_atomically(&self.state("server.json"), &serde_json::to_vec(running)?, PRIVATE)
+    }
+
+    fn running_server(&self) -> Option<Running> {
+        let file = File::open(self.state("server.json")).ok()?;
+        let held = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        held.then(|| serde_json::from_reader(io::BufReader::new(file)).ok())?
+    }
+}
+
+/// After a crash the file is the old one or the new one, whole. It is locked until the returned handle is dropped.
+pub fn write_atomically(path: &Path, contents: &[u8], mode: u32) -> Result<File> {
+    let write = || -> io::Result<File> {
+        let folder = path.parent().unwrap_or(path);
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        draft.write_all(contents)?;
+        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        draft.as_file().sync_all()?;
+        draft.as_file().lock()?;
+        let file = draft.persist(path)?;
+        File::open(folder)?.sync_all()?;
+        Ok(file)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

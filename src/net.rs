@@ -1,0 +1,22 @@
+//! Names, addresses, certificates and connections.
+
+mod authority;
+mod dial;
+mod guard;
+mod hosts;
+mod origin;
+mod parent;
+mod pool;
+mod socket;
+pub mod tls;
+
+pub use authority::{Authority, StoredAuthority};
+pub use dial::{Destination, Dialer};
+pub use guard::AddrRange;
+pub use hosts::{HostIndex, HostPattern};
+pub use origin::{Origin, Scheme};
+pub use parent::{NoProxy, ProxyUrl};
+pub use pool::{Failure, Pool, Pooled};
+pub use socket::{Acceptor, Io, Socket, Stream};
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

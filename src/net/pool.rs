@@ -1,0 +1,239 @@
+//! Connections to origins, shared by all the clients of one worker.
+
+use std::error::Error;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use futures_util::FutureExt;
+use http::{Request, Response};
+use http_body::Body;
+use hyper::body::Incoming;
+use hyper::client::conn::{TrySendError, http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
+
+use super::{BoxError, Destination, Dialer, Io};
+use crate::quota::{Claim, Quota};
+use crate::refusal::{Code, Refusal};
+
+/// Under the five seconds after which Node and Apache close an idle connection.
+const HTTP1_IDLE: Duration = Duration::from_secs(4);
+const HTTP2_IDLE: Duration = Duration::from_secs(50);
+const IDLE_PER_DESTINATION: usize = 256;
+const STREAMS_PER_CONNECTION: usize = 100;
+const STREAM_WINDOW: u32 = 4 << 20;
+const RESPONSE_HEAD: u32 = 256 << 10;
+
+pub struct Pool<B> {
+    dialer: Arc<Dialer>,
+    destinations: Mutex<HashMap<Destination, Arc<Connections<B>>>>,
+}
+
+struct Connections<B> {
+    open: Mutex<Open<B>>,
+    /// Held while dialling an origin that may speak HTTP/2, so that a burst of requests shares one connection.
+    dialling: tokio::sync::Mutex<()>,
+}
+
+struct Open<B> {
+    idle: Vec<(http1::SendRequest<B>, Instant)>,
+    shared: Vec<Shared<B>>,
+    speaks_http1: bool,
+}
+
+struct Shared<B> {
+    sender: http2::SendRequest<B>,
+    streams: Quota,
+    origins_limit: Arc<AtomicUsize>,
+    used: Instant,
+}
+
+/// One request's use of a connection. It lasts until the response has been read.
+pub struct Pooled<B> {
+    sender: Sender<B>,
+    home: Arc<Connections<B>>,
+    pub reused: bool,
+    pub reusable: bool,
+}
+
+enum Sender<B> {
+    Http1(http1::SendRequest<B>),
+    Http2 { sender: http2::SendRequest<B>, streams: Quota, _stream: Option<Claim> },
+}
+
+pub struct Failure {
+    pub error: hyper::Error,
+    /// The origin has certainly not acted on the request.
+    pub unprocessed: bool,
+}
+
+impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
+    pub fn new(dialer: Arc<Dialer>) -> Self {
+        Self { dialer, destinations: Mutex::default() }
+    }
+
+    pub async fn get(&self, to: &Destination) -> Result<Pooled<B>, Refusal> {
+        let home = self.connections(to);
+        match home.reuse() {
+            Some(pooled) => Ok(pooled),
+            None => Box::pin(self.dial_in_turn(to, home)).await,
+        }
+    }
+
+    async fn dial_in_turn(&self, to: &Destination, home: Arc<Connections<B>>) -> Result<Pooled<B>, Refusal> {
+        let speaks_http1 = || home.open.lock().speaks_http1;
+        // The wait is short, so that a dead origin does not fail its requests one time-out after another.
+        let turn = tokio::time::timeout(Duration::from_secs(1), home.dialling.lock()).await;
+        if let Some(pooled) = home.reuse() {
+            return Ok(pooled);
+        }
+        let _turn = turn.ok().filter(|_| !speaks_http1());
+        self.dial(to, true).await
+    }
+
+    /// A connection that nothing has used yet.
+    pub async fn dial(&self, to: &Destination, offer_h2: bool) -> Result<Pooled<B>, Refusal> {
+        let (io, h2) = self.dialer.http(to, offer_h2).await?;
+        let home = self.connections(to);
+        let sender = if h2 { home.start_http2(io).await } else { start_http1(io).await }.map_err(|error| {
+            Refusal::new(Code::UpstreamFailed, format!("{} did not start HTTP: {error}. A retry may work.", to.origin))
+        })?;
+        if offer_h2 {
+            home.open.lock().speaks_http1 = !h2;
+        }
+        Ok(Pooled { sender, home, reused: false, reusable: true })
+    }
+
+    fn connections(&self, to: &Destination) -> Arc<Connections<B>> {
+        let mut destinations = self.destinations.lock();
+        if let Some(known) = destinations.get(to) {
+            return known.clone();
+        }
+        let open = Mutex::new(Open { idle: Vec::new(), shared: Vec::new(), speaks_http1: false });
+        let connections = Arc::new(Connections { open, dialling: Default::default() });
+        destinations.insert(to.clone(), connections.clone());
+        connections
+    }
+
+    /// Closes what has been idle for too long, or all that is idle if more than `most` connections are.
+    pub fn sweep(&self, most: usize) {
+        let mut destinations = self.destinations.lock();
+        let mut kept = 0;
+        let mut keep = |fresh: bool| {
+            kept += usize::from(fresh);
+            fresh && kept <= most
+        };
+        destinations.retain(|_, connections| {
+            let mut open = connections.open.lock();
+            open.idle.retain(|(sender, since)| keep(!sender.is_closed() && since.elapsed() < HTTP1_IDLE));
+            open.shared.retain(|shared| {
+                !shared.sender.is_closed() && (shared.streams.used() > 0 || keep(shared.used.elapsed() < HTTP2_IDLE))
+            });
+            !open.idle.is_empty() || !open.shared.is_empty() || Arc::strong_count(connections) > 1
+        });
+    }
+}
+
+impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connections<B> {
+    fn reuse(self: &Arc<Self>) -> Option<Pooled<B>> {
+        let mut open = self.open.lock();
+        let stream = open.shared.iter_mut().filter(|shared| shared.sender.is_ready()).find_map(Shared::stream);
+        let sender = stream.or_else(|| {
+            // One that is not ready is still sending a body that its origin answered early.
+            let ready = open.idle.iter().rposition(|(sender, _)| sender.is_ready())?;
+            Some(Sender::Http1(open.idle.remove(ready).0))
+        })?;
+        Some(Pooled { sender, home: self.clone(), reused: true, reusable: true })
+    }
+
+    async fn start_http2(&self, io: Io) -> hyper::Result<Sender<B>> {
+        let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+            .initial_stream_window_size(STREAM_WINDOW)
+            // Room for every stream's window, so that one agent's stalled reader cannot hold up another's.
+            .initial_connection_window_size(STREAM_WINDOW * (STREAMS_PER_CONNECTION as u32 + 1))
+            .max_frame_size(256 << 10)
+            .max_header_list_size(RESPONSE_HEAD)
+            // A connection that died unnoticed would hang every request that shares it.
+            .timer(TokioTimer::new())
+            .keep_alive_interval(Duration::from_secs(300))
+            .handshake(TokioIo::new(io))
+            .await?;
+        let origins_limit = Arc::new(AtomicUsize::new(STREAMS_PER_CONNECTION));
+        let limit = origins_limit.clone();
+        tokio::spawn(poll_fn(move |cx| {
+            limit.store(connection.current_max_send_streams(), Relaxed);
+            connection.poll_unpin(cx)
+        }));
+        let streams = Quota::default();
+        let first = Sender::Http2 { sender: sender.clone(), _stream: streams.take_one(1), streams: streams.clone() };
+        self.open.lock().shared.push(Shared { sender, streams, origins_limit, used: Instant::now() });
+        Ok(first)
+    }
+}
+
+async fn start_http1<B: Body<Data = Bytes, Error = BoxError> + Send + 'static>(io: Io) -> hyper::Result<Sender<B>> {
+    let mut builder = http1::Builder::new();
+    builder.preserve_header_case(true).title_case_headers(true).max_header_size(RESPONSE_HEAD as usize);
+    let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(Sender::Http1(sender))
+}
+
+impl<B> Shared<B> {
+    fn stream(&mut self) -> Option<Sender<B>> {
+        let stream = self.streams.take_one(self.origins_limit.load(Relaxed).min(STREAMS_PER_CONNECTION))?;
+        self.used = Instant::now();
+        Some(Sender::Http2 { sender: self.sender.clone(), streams: self.streams.clone(), _stream: Some(stream) })
+    }
+}
+
+impl<B: Body + 'static> Pooled<B> {
+    pub fn is_http2(&self) -> bool {
+        matches!(self.sender, Sender::Http2 { .. })
+    }
+
+    pub async fn send(&mut self, request: Request<B>) -> Result<Response<Incoming>, Failure> {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await.map_err(Failure::from),
+            Sender::Http2 { sender, streams, .. } => sender.try_send_request(request).await.map_err(|error| {
+                let failure = Failure::from(error);
+                if !failure.error.is_user() && h2_cause(&failure.error).is_none_or(|cause| !cause.is_reset()) {
+                    self.home.open.lock().shared.retain(|shared| !shared.streams.is(streams));
+                }
+                failure
+            }),
+        }
+    }
+
+    /// Offers the connection to the next request. Without this, an HTTP/1.1 connection closes.
+    pub fn release(self) {
+        if let Sender::Http1(sender) = self.sender
+            && self.reusable
+        {
+            let mut open = self.home.open.lock();
+            if open.idle.len() < IDLE_PER_DESTINATION {
+                open.idle.push((sender, Instant::now()));
+            }
+        }
+    }
+}
+
+impl<B> From<TrySendError<Request<B>>> for Failure {
+    fn from(mut error: TrySendError<Request<B>>) -> Self {
+        let unsent = error.take_message().is_some();
+        let error = error.into_error();
+        // RFC 9113, section 8.7: streams that a GOAWAY passes over, and refused ones, were not processed.
+        let passed_over = h2_cause(&error).is_some_and(|cause| {
+            cause.is_remote() && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
+        });
+        Self { error, unprocessed: unsent || passed_over }
+    }
+}
+
+fn h2_cause(error: &hyper::Error) -> Option<&h2::Error> {
+    error.source()?.downcast_ref()
+}

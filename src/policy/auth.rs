@@ -1,0 +1,252 @@
+//! How a credential rides on a request.
+
+use std::fmt;
+use std::str::FromStr;
+
+use http::{HeaderName, HeaderValue};
+use indexmap::IndexMap;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::config::{Text, from_text};
+
+const SECRET: &str = "{secret}";
+const PLACEHOLDER: &str = "{placeholder}";
+
+#[derive(Clone, Debug)]
+pub enum Auth {
+    /// Attaches nothing, and keeps what the client sent.
+    Client,
+    Headers(Vec<(HeaderName, Template)>),
+    Basic {
+        username: Template,
+        password: Template,
+    },
+    Query(Vec<(String, Template)>),
+    Path(Template),
+}
+
+impl Default for Auth {
+    fn default() -> Self {
+        Self::Headers(vec![(http::header::AUTHORIZATION, Template(format!("Bearer {SECRET}")))])
+    }
+}
+
+impl Auth {
+    pub fn slots(&self) -> Vec<Slot> {
+        match self {
+            Self::Headers(headers) => headers.iter().map(|(name, _)| Slot::Header(name.clone())).collect(),
+            Self::Query(params) => params.iter().map(|(name, _)| Slot::Query(name.clone())).collect(),
+            Self::Client | Self::Basic { .. } | Self::Path(_) => Vec::new(),
+        }
+    }
+
+    fn templates(&self) -> Vec<&Template> {
+        match self {
+            Self::Client => Vec::new(),
+            Self::Headers(headers) => headers.iter().map(|(_, template)| template).collect(),
+            Self::Basic { username, password } => vec![username, password],
+            Self::Query(params) => params.iter().map(|(_, template)| template).collect(),
+            Self::Path(template) => vec![template],
+        }
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        let frames = |name: &HeaderName| {
+            ["host", "content-length", "transfer-encoding", "connection", "upgrade", "te", "accept-encoding"]
+                .contains(&name.as_str())
+        };
+        match self {
+            _ if !self.templates().iter().any(|template| template.holds_secret()) => {
+                Err("nothing here holds {secret}; to attach no credential, write auth = \"client\"")
+            }
+            Self::Headers(headers) if headers.iter().any(|(name, _)| frames(name)) => {
+                Err("a header that frames the request cannot carry a credential")
+            }
+            Self::Path(Template(path)) => {
+                let valid = path.starts_with('/') && !path.ends_with('/') && !path.contains(['?', '#', ' ']);
+                let once = path.matches(SECRET).count() == 1;
+                (valid && once)
+                    .then_some(())
+                    .ok_or("`path` is the start of a path with one {secret}, like \"/bot{secret}\"")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The table forms, of which exactly one is written.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Forms {
+    headers: Option<IndexMap<Text<HeaderName>, Template>>,
+    basic: Option<Basic>,
+    query: Option<IndexMap<String, Template>>,
+    path: Option<Template>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Basic {
+    username: Template,
+    #[serde(default)]
+    password: Template,
+}
+
+impl<'de> Deserialize<'de> for Auth {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AuthVisitor)
+    }
+}
+
+struct AuthVisitor;
+
+impl<'de> Visitor<'de> for AuthVisitor {
+    type Value = Auth;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("\"client\", or a table with one of `headers`, `basic`, `query` and `path`")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Auth, E> {
+        if text == "client" { Ok(Auth::Client) } else { Err(self.unexpected()) }
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Auth, A::Error> {
+        let Forms { headers, basic, query, path } = Forms::deserialize(MapAccessDeserializer::new(table))?;
+        let auth = match (headers, basic, query, path) {
+            (Some(headers), None, None, None) => {
+                Auth::Headers(headers.into_iter().map(|(name, value)| (name.0, value)).collect())
+            }
+            (None, Some(Basic { username, password }), None, None) => Auth::Basic { username, password },
+            (None, None, Some(params), None) => Auth::Query(params.into_iter().collect()),
+            (None, None, None, Some(path)) => Auth::Path(path),
+            _ => return Err(self.unexpected()),
+        };
+        auth.check().map_err(A::Error::custom)?;
+        Ok(auth)
+    }
+}
+
+impl AuthVisitor {
+    fn unexpected<E: Error>(&self) -> E {
+        E::custom(format_args!("`auth` is {}", self as &dyn serde::de::Expected))
+    }
+}
+
+/// Text in which `{secret}` stands for the value.
+#[derive(Clone, Debug, Default)]
+pub struct Template(String);
+
+impl Template {
+    pub fn holds_secret(&self) -> bool {
+        self.0.contains(SECRET)
+    }
+
+    pub fn fill(&self, value: &str) -> String {
+        self.0.replace(SECRET, value)
+    }
+
+    /// For the `path` form: what follows the leading part, whatever the client put in the secret's place.
+    pub fn path_below<'a>(&self, path: &'a str) -> &'a str {
+        let below = || {
+            let (before, after) = self.0.split_once(SECRET)?;
+            let (same_segment, later) = after.split_at(after.find('/').unwrap_or(after.len()));
+            let rest = path.strip_prefix(before)?;
+            let (token, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+            let rest = rest.strip_prefix(later).filter(|_| token.ends_with(same_segment))?;
+            (rest.is_empty() || rest.starts_with('/')).then_some(rest)
+        };
+        below().unwrap_or(path)
+    }
+}
+
+impl FromStr for Template {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        only_field(text, SECRET)?;
+        HeaderValue::from_str(text).map_err(|_| "a control character cannot be sent")?;
+        Ok(Self(text.into()))
+    }
+}
+
+/// A sandbox variable's value, in which `{placeholder}` stands for the connection's placeholder.
+#[derive(Clone, Debug)]
+pub struct EnvTemplate(String);
+
+impl EnvTemplate {
+    pub fn fill(&self, placeholder: &str) -> String {
+        self.0.replace(PLACEHOLDER, placeholder)
+    }
+}
+
+impl FromStr for EnvTemplate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        only_field(text, PLACEHOLDER)?;
+        if text.contains(char::is_control) {
+            return Err("a variable cannot hold a control character".into());
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+/// Catches `{Secret}`, `${secret}` and the like, which would otherwise go out as they are.
+fn only_field(text: &str, field: &str) -> Result<(), String> {
+    let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_. ".contains(c));
+    let rest = text.replace(field, "");
+    let mut braced = rest.split('{').skip(1).filter_map(|opened| Some(opened.split_once('}')?.0));
+    if braced.any(is_word) || text.contains("${") || text.contains(&format!("{{{field}}}")) {
+        return Err(format!("the only field here is {field}"));
+    }
+    Ok(())
+}
+
+/// A place in a request where a key can go: `header:X-Foo`, `query:key` or `form:token`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Slot {
+    Header(HeaderName),
+    Query(String),
+    Form(String),
+}
+
+impl FromStr for Slot {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.split_once(':').map(|(place, name)| (place.trim(), name.trim())).filter(|(_, name)| !name.is_empty())
+        {
+            Some(("header", name)) => name.parse().map(Self::Header).map_err(|_| "that is not a header's name"),
+            Some(("query", name)) => Ok(Self::Query(name.into())),
+            Some(("form", name)) => Ok(Self::Form(name.into())),
+            _ => Err("expected \"header:NAME\", \"query:NAME\" or \"form:NAME\""),
+        }
+    }
+}
+
+impl fmt::Display for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Query(name) => write!(f, "query:{name}"),
+            Self::Form(name) => write!(f, "form:{name}"),
+        }
+    }
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Display for EnvTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+from_text!(Template, EnvTemplate, Slot);

@@ -1,0 +1,200 @@
+//! A policy file, as it is written.
+
+use std::fmt;
+use std::ops::Deref;
+use std::str::FromStr;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json_path::JsonPath;
+use toml::Spanned;
+
+use super::auth::{Auth, EnvTemplate, Slot};
+use super::paths::PathPattern;
+use super::rule::{Action, EncodedSlash, Rule};
+use crate::config::{List, from_text};
+use crate::net::{AddrRange, HostPattern};
+
+pub type Table<T> = IndexMap<Spanned<Name>, T>;
+pub type RuleList = Vec<Spanned<Rule>>;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Document {
+    pub connections: Table<Service>,
+    pub connectors: Table<Service>,
+    pub secrets: Table<Secret>,
+    pub agents: Table<Agent>,
+    pub egress: Egress,
+}
+
+/// A connection or a connector. What a connection leaves out comes from its connector.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Service {
+    pub connector: Option<Spanned<Name>>,
+    pub secret: Option<Spanned<Name>>,
+    pub hosts: Option<Spanned<List<HostPattern>>>,
+    pub guard: Option<Guard>,
+    pub auth: Option<Auth>,
+    pub routes: Option<Vec<Spanned<Route>>>,
+    pub env: Option<IndexMap<Spanned<String>, EnvTemplate>>,
+    pub placeholder_prefix: Option<Prefix>,
+    pub default: Option<Spanned<Action>>,
+    pub rules: Option<RuleList>,
+    pub rules_first: Option<RuleList>,
+    pub protected: RuleList,
+    pub unprotect: Option<Spanned<List<String, true>>>,
+    pub cookies: Option<bool>,
+    pub refuse_keys: Option<List<Slot, true>>,
+    pub encoded_slash: Option<EncodedSlash>,
+    pub allow_private: Option<List<AddrRange, true>>,
+}
+
+/// Another form of the credential for some requests.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    pub hosts: Option<List<HostPattern>>,
+    pub paths: Option<List<PathPattern>>,
+    pub auth: Option<Auth>,
+    #[serde(default)]
+    pub hide: List<JsonPath, true>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Secret {
+    pub grants: Option<Spanned<List<Scope, true>>>,
+    pub hosts: Option<Spanned<List<HostPattern, true>>>,
+    pub guard: Option<Guard>,
+    pub slots: Option<Spanned<List<Slot, true>>>,
+    pub placeholder_prefix: Option<Prefix>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Agent {}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Egress {
+    pub default: Option<Spanned<Action>>,
+    pub rules: RuleList,
+}
+
+/// What happens to a subject that is aimed off its list of hosts. The strictest comes last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Guard {
+    Off,
+    #[default]
+    Ask,
+    Deny,
+}
+
+/// The id of a connection, connector, agent or secret.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Name(String);
+
+impl Name {
+    pub fn is_name_byte(byte: u8) -> bool {
+        byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-'
+    }
+
+    pub fn is_variable(name: &str) -> bool {
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+            && name.starts_with(|first: char| !first.is_ascii_digit())
+    }
+
+    /// A secret's name also names a variable, and a path of the admin API.
+    pub fn check_secret(name: &str) -> Result<(), &'static str> {
+        if !Self::is_variable(name) || name.len() > 128 {
+            Err("a secret's name is at most 128 letters, digits and `_`, and does not start with a digit")
+        } else if ["generate", "inventory", "reveal", "gates", "hosts", "policy", "request", "wanted"].contains(&name) {
+            Err("the admin API uses that word under /secrets/, so a secret cannot have it as its name")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl FromStr for Name {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let valid = (1..=128).contains(&text.len()) && text.bytes().all(Self::is_name_byte);
+        valid.then(|| Self(text.into())).ok_or("a name is 1 to 128 letters, digits, `_` and `-`")
+    }
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// How a placeholder starts, for clients that check a key's shape.
+#[derive(Clone, Debug)]
+pub struct Prefix(pub String);
+
+impl FromStr for Prefix {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let valid = text.len() <= 64 && text.bytes().all(|byte| Name::is_name_byte(byte) || b".:".contains(&byte));
+        valid.then(|| Self(text.into())).ok_or("a prefix is at most 64 letters, digits, `_`, `-`, `.` and `:`")
+    }
+}
+
+impl fmt::Display for Prefix {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    Instance,
+    Agent(Name),
+}
+
+impl Scope {
+    pub fn holds(&self, agent: &str) -> bool {
+        match self {
+            Self::Instance => true,
+            Self::Agent(name) => **name == *agent,
+        }
+    }
+}
+
+impl FromStr for Scope {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().strip_prefix("agent:") {
+            Some(name) => name.trim().parse().map(Self::Agent),
+            None if text.trim() == "instance" => Ok(Self::Instance),
+            None => Err("a scope is \"instance\" or \"agent:NAME\""),
+        }
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Instance => f.write_str("instance"),
+            Self::Agent(name) => write!(f, "agent:{name}"),
+        }
+    }
+}
+
+from_text!(Name, Prefix, Scope);

@@ -1,0 +1,76 @@
+//! Which subject a request presents a placeholder for.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use base64::prelude::*;
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderValue};
+
+use super::subject::placeholders;
+use super::{Auth, Policy, Slot, Subject};
+
+/// Headers in which services commonly take a key.
+pub const KEY_HEADERS: [&str; 6] =
+    ["authorization", "x-api-key", "api-key", "private-token", "x-goog-api-key", "x-auth-token"];
+
+/// CGI and its heirs read `_` and `-` in a header's name alike.
+pub fn same_header(sent: &str, name: &str) -> bool {
+    let plain = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    sent.len() == name.len() && sent.bytes().map(plain).eq(name.bytes().map(plain))
+}
+
+/// The `user:password` inside a Basic header.
+pub fn basic_login(value: &HeaderValue) -> Option<String> {
+    let (scheme, encoded) = value.to_str().ok()?.split_once(' ')?;
+    let login = scheme.eq_ignore_ascii_case("basic").then(|| BASE64_STANDARD.decode(encoded.trim()).ok())??;
+    String::from_utf8(login).ok()
+}
+
+pub enum Presented<'a> {
+    Nothing,
+    One(&'a Arc<Subject>),
+    Unknown(String),
+    Two(&'a Subject, &'a Subject),
+}
+
+impl Policy {
+    /// Placeholders count in credential slots only. Anywhere else they are text.
+    pub(super) fn presented(&self, path: &str, params: &[(Cow<str>, Cow<str>)], headers: &HeaderMap) -> Presented<'_> {
+        let mut presented = Presented::Nothing;
+        let mut look_in = |text: &str, well_known: bool, is_slot: &dyn Fn(&Subject) -> bool| {
+            for id in text.contains("keyward_").then(|| placeholders(text)).into_iter().flatten() {
+                match (self.subject(id), &presented) {
+                    (None, _) if well_known => presented = Presented::Unknown(id.into()),
+                    (Some(subject), _) if !well_known && !is_slot(subject) => {}
+                    (Some(subject), Presented::Nothing) => presented = Presented::One(subject),
+                    (Some(subject), Presented::One(first)) if first.id != subject.id => {
+                        presented = Presented::Two(first, subject)
+                    }
+                    _ => {}
+                }
+            }
+        };
+        for (name, value) in headers {
+            let login = (name == AUTHORIZATION).then(|| basic_login(value)).flatten();
+            let text = login.as_deref().or_else(|| str::from_utf8(value.as_bytes()).ok()).unwrap_or_default();
+            let is_slot = |subject: &Subject| subject.slots.contains(&Slot::Header(name.clone()));
+            look_in(text, KEY_HEADERS.contains(&name.as_str()), &is_slot);
+        }
+        for (name, value) in params {
+            look_in(value, false, &|subject| subject.slots.contains(&Slot::Query(name.to_string())));
+        }
+        look_in(path, false, &|subject| leads_path(subject, path));
+        presented
+    }
+}
+
+/// Whether the subject's placeholder stands where one of its `path` forms puts the secret.
+fn leads_path(subject: &Subject, path: &str) -> bool {
+    let mut routes =
+        subject.connection.iter().flat_map(|connection| connection.routes.iter().chain([&connection.main_route]));
+    routes.any(|route| {
+        let Auth::Path(template) = &route.auth else { return false };
+        path.strip_suffix(template.path_below(path)).is_some_and(|lead| placeholders(lead).any(|id| id == &*subject.id))
+    })
+}

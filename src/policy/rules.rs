@@ -1,0 +1,159 @@
+//! An ordered list of rules, and judging a request by it under every reading.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use http::HeaderMap;
+use smallvec::SmallVec;
+
+use super::paths::PathIndex;
+use super::query::same_param;
+use super::readings::Reading;
+use super::rule::{Action, Case, Rule, Value};
+use super::same_header;
+use crate::config::List;
+use crate::net::{HostIndex, Origin};
+
+const MOST_CASES: usize = 1024;
+
+/// A rule with the place where it is written. A `default` is a rule that covers everything.
+#[derive(Debug)]
+pub struct Placed {
+    pub rule: Rule,
+    /// `FILE:LINE`, or nothing for a default that nobody wrote.
+    pub source: Option<String>,
+    pub is_default: bool,
+}
+
+impl Placed {
+    /// What refusals and the audit log call it.
+    pub fn label(&self) -> &str {
+        self.rule.name.as_deref().or(self.source.as_deref().filter(|_| !self.is_default)).unwrap_or("default")
+    }
+}
+
+#[derive(Debug)]
+pub struct Rules {
+    list: Vec<Arc<Placed>>,
+    pub default: Arc<Placed>,
+    index: HostIndex<PathIndex>,
+    /// What some rule looks at, as `(in_header, name)`.
+    watched: Vec<(bool, String)>,
+    looks_at_values: bool,
+    /// Each method that some rule names, and the empty one, which stands for all others.
+    pub methods: Vec<String>,
+}
+
+/// What the rules are asked about.
+#[derive(Clone, Copy)]
+pub struct Question<'a> {
+    pub origin: &'a Origin,
+    pub methods: &'a [Cow<'a, str>],
+    pub paths: &'a [Reading<'a>],
+    pub params: &'a [(Cow<'a, str>, Cow<'a, str>)],
+    pub headers: &'a HeaderMap,
+}
+
+/// The rules that decided some reading of a request, each once.
+pub type Deciding<'a> = SmallVec<[&'a Arc<Placed>; 2]>;
+
+impl Rules {
+    pub fn new(list: Vec<Arc<Placed>>, default: Arc<Placed>) -> Self {
+        fn each<T>(list: &Option<List<T>>) -> Vec<Option<&T>> {
+            list.as_ref().map_or(vec![None], |list| list.iter().map(Some).collect())
+        }
+        let mut index = HostIndex::<PathIndex>::default();
+        let (mut watched, mut methods) = (Vec::new(), vec![String::new()]);
+        for (number, Placed { rule, .. }) in list.iter().map(Arc::as_ref).enumerate() {
+            for host in each(&rule.hosts) {
+                each(&rule.paths).into_iter().for_each(|path| index.entry(host).insert(path, number));
+            }
+            watched.extend(rule.query.iter().flatten().map(|(name, _)| (false, name.clone())));
+            watched.extend(rule.headers.iter().flatten().map(|(name, _)| (true, name.to_ascii_lowercase())));
+            methods.extend(each(&rule.methods).into_iter().flatten().map(|method| method.0.clone()));
+        }
+        watched.sort_unstable();
+        watched.dedup();
+        methods.sort_unstable();
+        methods.dedup();
+        let looks_at_values = list.iter().any(|placed| placed.rule.looks_at_values());
+        Self { list, default, index, watched, looks_at_values, methods }
+    }
+
+    pub fn list(&self) -> &[Arc<Placed>] {
+        &self.list
+    }
+
+    /// Strictest first; among equals, a rule before the default.
+    pub fn judge(&self, question: Question) -> Result<Deciding<'_>, &'static str> {
+        let mut deciding = Deciding::new();
+        let mut judge_with = |values: &[Value], params: &[&str]| {
+            for (method, path) in
+                question.methods.iter().flat_map(|method| question.paths.iter().map(move |path| (method, path)))
+            {
+                let rule = self.first(&Case { origin: question.origin, method, path, values, params });
+                if !deciding.iter().any(|known| Arc::ptr_eq(known, rule)) {
+                    deciding.push(rule);
+                }
+            }
+        };
+        if self.looks_at_values {
+            let params: Vec<_> = question.params.iter().map(|(name, _)| &**name).collect();
+            self.combinations(question)?.iter().for_each(|values| judge_with(values, &params));
+        } else {
+            judge_with(&[], &[]);
+        }
+        deciding.sort_by_key(|placed| (std::cmp::Reverse(placed.rule.action), placed.is_default));
+        Ok(deciding)
+    }
+
+    /// A server takes one of a repeated value's occurrences, and nobody knows which. So: every way to pick one of each.
+    fn combinations<'a>(&self, question: Question<'a>) -> Result<Vec<Vec<Value<'a>>>, &'static str> {
+        let params =
+            question.params.iter().map(|(name, value)| Value { in_header: false, name, bytes: value.as_bytes() });
+        let headers = question.headers.iter().map(|(name, value)| Value {
+            in_header: true,
+            name: name.as_str(),
+            bytes: value.as_bytes(),
+        });
+        let sent: Vec<_> = params.chain(headers).collect();
+
+        let mut combinations = vec![Vec::new()];
+        let mut taken = Vec::new();
+        for (in_header, name) in &self.watched {
+            let same = if *in_header { same_header } else { same_param };
+            let first = taken.len();
+            for value in sent.iter().copied().filter(|value| value.in_header == *in_header && same(value.name, name)) {
+                if !taken.contains(&value) {
+                    taken.push(value);
+                }
+                if (taken.len() - first) * combinations.len() * question.paths.len() > MOST_CASES {
+                    return Err("it repeats parameters or headers too often to judge");
+                }
+            }
+            if let Some(choices @ [_, ..]) = taken.get(first..) {
+                let with_each =
+                    |picked: &Vec<_>| choices.iter().map(|value| [&picked[..], &[*value]].concat()).collect::<Vec<_>>();
+                combinations = combinations.iter().flat_map(with_each).collect();
+            }
+        }
+        Ok(combinations)
+    }
+
+    fn first(&self, case: &Case) -> &Arc<Placed> {
+        let mut best = self.list.len();
+        for paths in self.index.get(case.origin.host()) {
+            paths.candidates(case.path, &mut |numbers| {
+                let covers = |number: &usize| self.list.get(*number).is_some_and(|placed| placed.rule.covers(case));
+                best = numbers.iter().copied().take_while(|number| *number < best).find(covers).unwrap_or(best);
+            });
+        }
+        self.list.get(best).unwrap_or(&self.default)
+    }
+
+    /// The rule that relays TLS to `origin` unopened, unless an earlier one could refuse or ask about a request there.
+    pub fn tunnel(&self, origin: &Origin) -> Option<&Arc<Placed>> {
+        let decides = |rule: &Rule| rule.covers_host(origin) && (rule.tunnel || rule.action != Action::Allow);
+        self.list.iter().find(|placed| decides(&placed.rule)).filter(|placed| placed.rule.tunnel)
+    }
+}

@@ -1,0 +1,85 @@
+//! A secret or a connection, compiled: something that an agent can use without holding it.
+
+use std::sync::Arc;
+
+use serde_json_path::JsonPath;
+
+use super::auth::{Auth, Slot};
+use super::document::{Guard, Name, Scope};
+use super::paths::PathPattern;
+use super::rules::Rules;
+use crate::config::List;
+use crate::net::{AddrRange, HostPattern, Origin};
+
+const PLACEHOLDER_START: &str = "keyward_";
+const PLACEHOLDER_END: &str = "_placeholder";
+
+#[derive(Debug)]
+pub struct Subject {
+    pub id: Arc<str>,
+    /// The stored secret behind it. A connection that only lets clients authenticate themselves has none.
+    pub secret: Option<Arc<str>>,
+    pub grants: Vec<Scope>,
+    /// Where it goes unasked. `None` is nowhere, and says nothing about the connections that use a secret.
+    pub hosts: Option<Vec<HostPattern>>,
+    /// As written.
+    pub guard: Option<Guard>,
+    pub placeholder_prefix: String,
+    /// Where its placeholder counts, beside the well-known headers.
+    pub slots: Vec<Slot>,
+    /// The sandbox's variables.
+    pub env: Vec<(String, String)>,
+    pub connection: Option<Connection>,
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    pub connector: String,
+    pub rules: Rules,
+    pub routes: Vec<Arc<Route>>,
+    /// For requests that no route covers.
+    pub main_route: Arc<Route>,
+    pub cookies: bool,
+    pub refuse_keys: Vec<Slot>,
+    pub slash_is_data: bool,
+    pub allow_private: Option<Arc<[AddrRange]>>,
+}
+
+#[derive(Debug)]
+pub struct Route {
+    pub hosts: Option<List<HostPattern>>,
+    pub paths: Option<List<PathPattern>>,
+    pub auth: Auth,
+    pub hide: Vec<JsonPath>,
+}
+
+impl Subject {
+    pub fn lists(&self, origin: &Origin) -> bool {
+        self.hosts.iter().flatten().any(|host| host.covers(origin))
+    }
+
+    pub fn is_granted_to(&self, agent: &str) -> bool {
+        self.grants.iter().any(|scope| scope.holds(agent))
+    }
+
+    /// `only` is what the agent's lease is narrowed to.
+    pub fn is_usable(&self, agent: &str, only: Option<&[String]>) -> bool {
+        self.is_granted_to(agent) && only.is_none_or(|only| only.iter().any(|id| **id == *self.id))
+    }
+
+    /// `text` with this subject's first placeholder swapped for `value`, if it holds one.
+    pub fn swap(&self, text: &str, value: &str) -> Option<String> {
+        let (before, after) = text.split_once(&placeholder("", &self.id))?;
+        Some([before.strip_suffix(&self.placeholder_prefix).unwrap_or(before), value, after].concat())
+    }
+}
+
+pub fn placeholder(prefix: &str, id: &str) -> String {
+    [prefix, PLACEHOLDER_START, id, PLACEHOLDER_END].concat()
+}
+
+/// The subject that each placeholder in `text` names.
+pub fn placeholders(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c: char| !u8::try_from(c).is_ok_and(Name::is_name_byte));
+    words.filter_map(|word| Some(word.split_once(PLACEHOLDER_START)?.1.rsplit_once(PLACEHOLDER_END)?.0))
+}

@@ -1,0 +1,125 @@
+//! The proxy: listeners, and the workers that serve their connections.
+
+mod answer;
+mod connection;
+mod exchange;
+mod form;
+mod headers;
+mod identify;
+mod link;
+mod park;
+mod pipeline;
+mod reply;
+mod send;
+mod target;
+mod tunnel;
+mod upload;
+mod websocket;
+mod worker;
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use rustls::ServerConfig;
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use self::link::{Entrance, Link};
+use self::worker::{Shared, Worker};
+use crate::app::App;
+use crate::audit::Audit;
+use crate::lease::{Lease, Terms};
+use crate::net::{Acceptor, Dialer, tls};
+use crate::settings;
+
+pub struct Proxy {
+    listening: JoinSet<io::Result<()>>,
+    threads: Vec<JoinHandle<()>>,
+    stop: CancellationToken,
+}
+
+impl Proxy {
+    /// `fixed` are the sockets of `[[proxy.listeners]]`, in order.
+    pub fn start(
+        app: &Arc<App>,
+        audit: &Audit,
+        dialer: Dialer,
+        main: TcpListener,
+        fixed: Vec<TcpListener>,
+    ) -> Result<Self> {
+        let settings = &app.settings.proxy;
+        let tls = settings
+            .tls
+            .as_ref()
+            .map(|files| tls::listener_config(app.home.root(), files))
+            .transpose()
+            .context("[proxy] tls")?;
+        let mut doors = vec![(main, tls, Entrance::Token)];
+        for (socket, listener) in fixed.into_iter().zip(&settings.listeners) {
+            doors.push((socket, None, fixed_entrance(listener)));
+        }
+
+        let shared = Arc::new(Shared::new(app.clone(), dialer));
+        let stop = CancellationToken::new();
+        let count = settings.workers.map_or_else(std::thread::available_parallelism, Ok)?.get();
+        let started = (0..count).map(|_| Worker::start(shared.clone(), audit.new_queue(), stop.clone()));
+        let (workers, threads): (Vec<_>, _) = started.collect::<Result<_>>()?;
+
+        let mut listening = JoinSet::new();
+        for ((socket, tls, entrance), worker) in doors.into_iter().zip(workers.iter().cycle()) {
+            listening.spawn_on(accept(socket, tls, entrance, workers.clone()), &worker.runtime);
+        }
+        Ok(Self { listening, threads, stop })
+    }
+
+    /// Ends only if a listener dies.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        match self.listening.join_next().await {
+            Some(Ok(Err(error))) => anyhow::Error::new(error).context("a proxy listener died"),
+            _ => anyhow::anyhow!("a proxy listener died"),
+        }
+    }
+
+    /// Ends every connection, which queues the audit record of each request that was under way.
+    pub fn stop(self) {
+        self.stop.cancel();
+        self.threads.into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+fn fixed_entrance(listener: &settings::Listener) -> Entrance {
+    let id = format!("listener:{}", listener.listen.0);
+    let terms = Terms {
+        agent: listener.agent.clone(),
+        conversation_id: id.clone(),
+        only: Some(listener.only.to_vec()),
+        ..Terms::default()
+    };
+    Entrance::Fixed { lease: Lease::new(id, terms, i64::MAX), from: (*listener.from).into() }
+}
+
+/// Deals connections out to the workers in turn.
+async fn accept(
+    socket: TcpListener,
+    tls: Option<Arc<ServerConfig>>,
+    entrance: Entrance,
+    workers: Vec<Arc<Worker>>,
+) -> io::Result<()> {
+    let acceptor = Acceptor::new(socket)?;
+    for worker in workers.iter().cycle() {
+        let (tcp, client) = acceptor.accept().await?;
+        let link = Link::new(worker.clone(), client, &entrance);
+        let tls = tls.clone();
+        if worker.runtime.id() == Handle::current().id() {
+            tokio::spawn(connection::serve(link, tcp, tls));
+        } else if let Ok(tcp) = tcp.into_std() {
+            worker.runtime.spawn(async move { connection::serve(link, TcpStream::from_std(tcp).ok()?, tls).await });
+        }
+    }
+    Ok(())
+}

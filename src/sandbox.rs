@@ -1,0 +1,56 @@
+//! The variables that put a sandbox behind Keyward.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::lease::Terms;
+use crate::policy::Policy;
+
+/// httpx throws on a range or a bracketed address here.
+const NO_PROXY: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
+/// These add to the system's roots, so they name the CA alone.
+const ADDS_TRUST: [&str; 2] = ["NODE_EXTRA_CA_CERTS", "DENO_CERT"];
+/// These replace the system's roots, so they name the bundle.
+const REPLACES_TRUST: [&str; 11] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+    "NIX_SSL_CERT_FILE",
+];
+
+pub struct Sandbox<'a> {
+    /// With the lease's token in it.
+    pub proxy_url: &'a str,
+    /// Where the sandbox sees `certs/`.
+    pub certs: &'a Path,
+    pub no_proxy: &'a [String],
+}
+
+impl Sandbox<'_> {
+    pub fn variables(&self, policy: &Policy, lease: &Terms) -> BTreeMap<String, String> {
+        let mut subjects = policy.subjects();
+        subjects.retain(|subject| subject.is_usable(&lease.agent, lease.only.as_deref()));
+        // Where both name one variable the secret's placeholder wins, because it works on the connection's hosts too.
+        subjects.sort_by_key(|subject| subject.connection.is_none());
+        let mut variables: BTreeMap<_, _> = subjects.iter().flat_map(|subject| subject.env.iter().cloned()).collect();
+
+        let no_proxy: Vec<_> = NO_PROXY.into_iter().chain(self.no_proxy.iter().map(String::as_str)).collect();
+        for (name, value) in
+            [("HTTP_PROXY", self.proxy_url), ("HTTPS_PROXY", self.proxy_url), ("NO_PROXY", &no_proxy.join(","))]
+        {
+            variables.extend([(name.into(), value.into()), (name.to_lowercase(), value.into())]);
+        }
+        variables.insert("NODE_USE_ENV_PROXY".into(), "1".into());
+        for (names, file) in [(&ADDS_TRUST[..], "ca.pem"), (&REPLACES_TRUST[..], "bundle.pem")] {
+            variables.extend(names.iter().map(|name| (name.to_string(), self.certs.join(file).display().to_string())));
+        }
+        variables
+    }
+}

@@ -1,0 +1,179 @@
+//! `keyward.toml`.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use crate::config::{List, Problem, Size, SourceFile, Span, Text};
+use crate::net::{AddrRange, HostPattern, NoProxy, ProxyUrl, tls};
+use crate::policy::Policy;
+
+const FILE: &str = "keyward.toml";
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub proxy: Proxy,
+    pub admin: Admin,
+    pub upstream: Upstream,
+    pub approvals: Approvals,
+    pub audit: Audit,
+    pub limits: Limits,
+}
+
+impl Settings {
+    pub fn load(home: &Path) -> Result<Self, Problem> {
+        // A link that leads nowhere is an error, not a reason to run on the defaults.
+        if home.join(FILE).symlink_metadata().is_err() {
+            return Ok(Self::default());
+        }
+        SourceFile::read(home, FILE)?.parse()
+    }
+
+    /// Checks what the settings say of other files.
+    pub fn check(&self, home: &Path, policy: &Policy) -> anyhow::Result<()> {
+        for Listener { agent, only, .. } in &self.proxy.listeners {
+            ensure!(
+                policy.has_agent(agent),
+                "{FILE}: a listener names the agent `{agent}`, which no policy file defines"
+            );
+            for id in only.iter() {
+                ensure!(
+                    policy.subject(id).is_some(),
+                    "{FILE}: a listener names the subject `{id}`, which no policy file defines"
+                );
+            }
+        }
+        for files in self.proxy.tls.iter().chain(&self.admin.tls) {
+            tls::listener_config(home, files)?;
+        }
+        tls::extra_roots(home, &self.upstream).map(drop)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Proxy {
+    pub listen: Text<SocketAddr>,
+    pub advertise: Option<ProxyUrl>,
+    pub workers: Option<NonZeroUsize>,
+    pub tls: Option<Tls>,
+    pub listeners: Vec<Listener>,
+}
+
+impl Default for Proxy {
+    fn default() -> Self {
+        let listen = Text(([127, 0, 0, 1], 8380).into());
+        Self { listen, advertise: None, workers: None, tls: None, listeners: Vec::new() }
+    }
+}
+
+/// A port that stands for one agent, for clients that cannot send a proxy password.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listener {
+    pub listen: Text<SocketAddr>,
+    pub agent: String,
+    pub from: List<AddrRange>,
+    #[serde(default)]
+    pub only: List<String, true>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Admin {
+    pub listen: Text<SocketAddr>,
+    pub tls: Option<Tls>,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self { listen: Text(([127, 0, 0, 1], 8381).into()), tls: None }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Upstream {
+    pub ca_files: List<PathBuf, true>,
+    pub resolve: IndexMap<HostPattern, List<Text<SocketAddr>>>,
+    pub allow_private: List<AddrRange, true>,
+    pub proxy: Option<ProxyUrl>,
+    pub no_proxy: List<NoProxy, true>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Approvals {
+    pub hold: Span,
+    pub expire: Span,
+}
+
+impl Default for Approvals {
+    fn default() -> Self {
+        Self { hold: Span::seconds(50), expire: Span::seconds(3600) }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Audit {
+    pub output: AuditOutput,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AuditOutput {
+    #[default]
+    File,
+    Stdout,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub request_head: Size,
+    pub head_timeout: Span,
+    pub handshake_timeout: Span,
+    pub connect_timeout: Span,
+    pub silence: Span,
+    pub connections: usize,
+    pub rule_body: Size,
+    pub parked_body: Size,
+    pub parked_body_memory: Size,
+    pub parked_bodies: Size,
+    pub open_questions: usize,
+    pub admin_request: Size,
+    pub policy: Size,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            request_head: Size(64 << 10),
+            head_timeout: Span::seconds(30),
+            handshake_timeout: Span::seconds(10),
+            connect_timeout: Span::seconds(10),
+            silence: Span::seconds(15 * 60),
+            connections: 10_000,
+            rule_body: Size(8 << 20),
+            parked_body: Size(2 << 30),
+            parked_body_memory: Size(1 << 20),
+            parked_bodies: Size(8 << 30),
+            open_questions: 100,
+            admin_request: Size(1 << 20),
+            policy: Size(16 << 20),
+        }
+    }
+}

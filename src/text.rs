@@ -1,0 +1,35 @@
+//! Showing text that somebody else wrote.
+
+/// Spells out control, direction and invisible characters, so that they cannot redraw or disguise what is shown.
+pub fn inert(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let hidden = matches!(c, '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
+            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}');
+        if hidden || c.is_control() {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// At most `limit` characters of `text`, saying so if there were more.
+pub fn excerpt(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit).and_then(|(at, _)| text.split_at_checked(at)) {
+        Some((shown, rest)) => format!("{}… [cut: {} more bytes]", inert(shown), rest.len()),
+        None => inert(text),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_overrides_are_spelled_out() {
+        assert_eq!(inert("é\x1b[2J\n\u{202e}x"), r"é\u{1b}[2J\n\u{202e}x");
+        assert_eq!(excerpt("ééé", 2), "éé… [cut: 2 more bytes]");
+    }
+}
