@@ -14,7 +14,7 @@ use crate::credential::Vault;
 use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
 use crate::lease::Leases;
 use crate::net::{Authority, StoredAuthority, tls};
-use crate::policy::LivePolicy;
+use crate::policy::{LivePolicy, Policy};
 use crate::settings::Settings;
 use crate::store::Store;
 
@@ -77,6 +77,15 @@ impl App {
             None => (if proxy.tls.is_some() { "https" } else { "http" }, reachable(proxy.listen.0).to_string()),
         };
         format!("{scheme}://keyward:{token}@{authority}")
+    }
+
+    /// The policy with any save that has just been made, for callers who may be acting on that save.
+    pub async fn fresh_policy(self: &Arc<Self>) -> Arc<Policy> {
+        if self.policy.is_behind() {
+            let app = self.clone();
+            let _ = tokio::task::spawn_blocking(move || app.policy.catch_up()).await;
+        }
+        self.policy.current().clone()
     }
 
     /// Never ends.

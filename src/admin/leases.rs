@@ -48,7 +48,7 @@ pub struct Issued {
 
 pub async fn issue(State(app): State<Arc<App>>, Sent(new): Sent<NewLease>) -> Answer<Issued> {
     let NewLease { agent, conversation_id, ttl, only, labels, no_proxy, certs_dir } = new;
-    let policy = Arc::clone(&app.policy.current());
+    let policy = app.fresh_policy().await;
     if !policy.has_agent(&agent) {
         return Err(ApiError::invalid(format!("agent: no policy file has [agents.{}].", excerpt(&agent, 128))));
     }

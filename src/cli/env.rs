@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result};
 use clap::{Args, ValueEnum};
 use serde_json::{Value, json};
 
-use super::client::Client;
+use super::client::{Client, text};
 use super::{Context, print};
 use crate::config::Span;
 
@@ -42,6 +42,8 @@ pub async fn run(context: &Context, options: Options) -> Result<()> {
     let variables = lease.get("env").and_then(Value::as_object).context("the server sent no variables")?;
     if !client.has_server() {
         eprintln!("keyward: no server is running; these variables work once `keyward serve` does");
+    } else if client.get("/status").await.is_ok_and(|status| !text(&status, "policyError").is_empty()) {
+        eprintln!("keyward: the saved policy does not load, so an earlier one is in force; `keyward check` says why");
     }
     if context.json || format == Format::Json {
         return print(&format!("{}\n", json!(variables)));

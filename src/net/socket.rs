@@ -154,3 +154,16 @@ impl Acceptor {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_dead_listener_is_reported_and_not_retried() {
+        let listener = Acceptor::bind(([127, 0, 0, 1], 0).into()).unwrap();
+        rustix::net::shutdown(&listener, rustix::net::Shutdown::Both).unwrap();
+        let acceptor = Acceptor::new(listener).unwrap();
+        assert!(tokio::time::timeout(Duration::from_secs(5), acceptor.accept()).await.unwrap().is_err());
+    }
+}

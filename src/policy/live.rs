@@ -58,14 +58,23 @@ impl LivePolicy {
 
     /// Blocks for ever, loading each change.
     pub fn follow(&self) -> ! {
-        let mut previous = list(&self.home);
         loop {
             std::thread::sleep(QUIET);
+            self.catch_up();
+        }
+    }
+
+    /// Whether the files have changed since the latest try at loading them.
+    pub fn is_behind(&self) -> bool {
+        self.attempt.try_lock().is_none_or(|attempt| attempt.listing != list(&self.home))
+    }
+
+    /// Blocks while it loads a change, if there is one and it is complete.
+    pub fn catch_up(&self) {
+        if self.is_behind() {
             let listing = list(&self.home);
-            if listing == previous {
-                self.reload(&listing);
-            }
-            previous = listing;
+            std::thread::sleep(QUIET);
+            self.reload(&listing);
         }
     }
 

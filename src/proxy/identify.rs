@@ -46,7 +46,6 @@ pub fn identify(exchange: &Exchange) -> Result<&Caller, Refusal> {
             .with_status(StatusCode::TOO_MANY_REQUESTS)
             .retry_after(1));
     }
-    link.worker.audit.check_writable()?;
     Ok(caller)
 }
 

@@ -28,6 +28,7 @@ async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Re
     if exchange.head.method == Method::CONNECT {
         return tunnel::open(exchange, caller, target, &body).await;
     }
+    exchange.link.worker.audit.check_writable()?;
     let (permit, content) = permit(exchange, caller, target, Content::new(body)).await?;
     let credential =
         Credential::prepare(&permit, &exchange.app().vault, &target.path_and_query, &exchange.head.headers)?;

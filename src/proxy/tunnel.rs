@@ -45,7 +45,7 @@ pub async fn open(
         let policy = exchange.app().policy.current();
         (policy.tunnel(&caller.lease().terms.agent, &target.origin), policy.version.clone())
     };
-    let origin = match permit {
+    let origin = match permit.filter(|_| exchange.link.worker.audit.check_writable().is_ok()) {
         Some(permit) => Box::pin(dial(exchange, permit, version)).await,
         None => {
             // Each request inside gets a record of its own.

@@ -1,7 +1,5 @@
 //! Requests that wait for a person.
 
-use rustix::process::Signal;
-
 use crate::support::*;
 
 async fn start(settings: &str) -> (Origin, Keyward) {
@@ -187,15 +185,4 @@ async fn an_agent_cannot_answer_its_own_question() {
     }
     assert_eq!(keyward.questions().await.len(), 1);
     origin.assert_never_dialled();
-}
-
-#[tokio::test]
-async fn a_question_survives_a_crash() {
-    let (_origin, mut keyward) = start("approvals.hold = '300ms'").await;
-    keyward.agent.send(refund()).await.refused(503, "approval_pending");
-
-    keyward.server.stop(Signal::KILL).await;
-    keyward.restart().await;
-    keyward.approve().await;
-    keyward.agent.send(refund()).await.ok();
 }

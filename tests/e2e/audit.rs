@@ -96,3 +96,18 @@ async fn sigterm_flushes_every_record_and_exits_cleanly() {
     assert!(keyward.server.stop(Signal::TERM).await.success());
     assert_eq!(keyward.audit().iter().filter(|record| record["path"] == "/counted").count(), 50);
 }
+
+#[tokio::test]
+async fn requests_are_refused_while_the_log_cannot_be_written() {
+    let origin = Origin::start().await;
+    let home = Home::new(&allow_all()).reaching(origin.addr);
+    std::fs::create_dir(home.path("state")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", home.path("state/audit.jsonl")).unwrap();
+    let keyward = home.serve().await;
+    // The server keeps it open, and the canary check must not read it.
+    std::fs::remove_file(keyward.home.path("state/audit.jsonl")).unwrap();
+
+    eventually("a refusal", async || (keyward.agent.get("/").await.status == 503).then_some(())).await;
+    keyward.agent.get("/later").await.refused(503, "unavailable");
+    assert!(!origin.targets().contains(&"/later".into()));
+}

@@ -10,6 +10,7 @@ mod audit;
 mod certificates;
 mod clients;
 mod credentials;
+mod docs;
 mod judging;
 mod lifecycle;
 mod limits;

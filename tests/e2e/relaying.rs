@@ -376,3 +376,27 @@ async fn redirects_are_left_to_the_client() {
     assert_eq!((reply.status, reply.header("location")), (302, Some("/next")));
     assert_eq!(origin.targets(), ["/first"]);
 }
+
+#[tokio::test]
+async fn a_post_that_an_http2_origin_did_not_process_is_sent_again_whole() {
+    let mut origin = RawOrigin::speaking(Speaks::Http2).await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+    let pending = keyward.agent.begin(post("/charges", "amount=5"));
+    let mut connection = h2::server::handshake(origin.accept().await.into_io()).await.unwrap();
+    let (bodies, mut received) = tokio::sync::mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        for refuses in [true, false, false] {
+            let Some(Ok((request, mut respond))) = connection.accept().await else { return };
+            let bodies = bodies.clone();
+            tokio::spawn(async move {
+                bodies.send(request.into_body().data().await.unwrap().unwrap()).unwrap();
+                match refuses {
+                    true => respond.send_reset(h2::Reason::REFUSED_STREAM),
+                    false => drop(respond.send_response(http::Response::new(()), true)),
+                }
+            });
+        }
+    });
+    pending.reply().await.ok();
+    assert_eq!([received.recv().await.unwrap(), received.recv().await.unwrap()], ["amount=5"; 2]);
+}

@@ -9,7 +9,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
-const NAMES: [&str; 5] = ["api.test", "*.api.test", "other.test", "pinned.test", "127.0.0.1"];
+const NAMES: [&str; 6] = ["api.billing.example", "api.test", "*.api.test", "other.test", "pinned.test", "127.0.0.1"];
 
 pub static PKI: LazyLock<Pki> = LazyLock::new(Pki::generate);
 

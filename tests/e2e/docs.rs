@@ -1,0 +1,53 @@
+//! The manual's examples work.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::*;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn blocks(page: &Path, language: &str) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap();
+    text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}
+
+fn files(folder: &str, extension: &str) -> Vec<std::path::PathBuf> {
+    let paths = fs::read_dir(Path::new(ROOT).join(folder)).unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension().is_some_and(|own| own == extension)).collect()
+}
+
+#[tokio::test]
+async fn the_readmes_first_screen_works_when_pasted() {
+    let origin = Origin::start().await;
+    let keyward = Home::new("").resolving("api.billing.example:443", origin.addr).serve().await;
+    let (workdir, binary) = (keyward.home.workdir(), Path::new(env!("CARGO_BIN_EXE_keyward")));
+    std::os::unix::fs::symlink(keyward.home.path(""), workdir.join(".keyward")).unwrap();
+
+    let pasted = &blocks(&Path::new(ROOT).join("README.md"), "sh")[1];
+    let script = format!("PATH='{}':$PATH\n{pasted}\necho \"$BILLING_KEY\"", binary.parent().unwrap().display());
+    let printed = run(command("sh", &workdir).args(["-ec", &script]), SECRET).await.ok();
+    assert_contains(&printed, "keyward_billing_placeholder");
+    assert_lacks(&printed, SECRET);
+    assert_eq!(origin.last().authorization(), bearer(SECRET));
+}
+
+#[tokio::test]
+async fn every_toml_example_loads() {
+    let examples: Vec<_> = files("docs", "md").iter().flat_map(|page| blocks(page, "toml")).collect();
+    assert!(examples.len() >= 8);
+    for example in examples {
+        let home = Home::new("");
+        home.write(if example.starts_with("# keyward.toml") { "keyward.toml" } else { "policies/main.toml" }, &example);
+        home.cli(&["check"]).await.ok();
+    }
+}
+
+#[tokio::test]
+async fn the_example_policies_load_together() {
+    let home = Home::new("");
+    for path in files("policies", "toml") {
+        fs::copy(&path, home.path("policies").join(path.file_name().unwrap())).unwrap();
+    }
+    assert_contains(&home.cli(&["check"]).await.ok(), "Connections: 2.");
+}
