@@ -47,7 +47,16 @@ impl SourceFile {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
-        toml::from_str(&self.text).map_err(|error| self.problem(error.span().unwrap_or(0..0), reword(error.message())))
+        toml::from_str(&self.text).map_err(|error| {
+            let (span, mut message) = (error.span().unwrap_or(0..0), reword(error.message()));
+            let line_start = self.text.get(..span.start).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
+            let line = self.text.get(line_start..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+            // Pasting from a document brings these, and they look like what they replace.
+            if let Some(odd) = line.chars().find(|c| "\u{a0}\u{200b}\u{feff}‘’“”".contains(*c)) {
+                message += &format!(" (this line holds U+{:04X}, not a plain space or quote)", u32::from(odd));
+            }
+            self.problem(span, message)
+        })
     }
 
     /// `FILE:LINE`.

@@ -5,7 +5,7 @@ mod sieve;
 
 use std::ops::Range;
 
-use aho_corasick::{AhoCorasick, BuildError, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError, MatchKind};
 use base64::prelude::*;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
@@ -31,9 +31,9 @@ pub struct Scrubber {
 impl Scrubber {
     /// `carriers` are whole headers or parameters that hold the value. They are all that is masked of a short one.
     pub fn new(value: &str, carriers: &[String]) -> Result<Self, BuildError> {
-        let mut forms = if value.len() >= SHORTEST_SCRUBBED { forms(value) } else { Vec::new() };
+        let mut forms = if value.len() >= SHORTEST_SCRUBBED { all_forms(value) } else { Vec::new() };
         for carrier in carriers {
-            forms.extend(escaped_forms(carrier));
+            forms.extend(if carrier.len() >= SHORTEST_SCRUBBED { all_forms(carrier) } else { escaped_forms(carrier) });
             forms.extend(carrier.split_once(": ").map(|(name, value)| format!("{}: {value}", title_case(name))));
         }
         // Of two forms that start at one place, the longer is masked.
@@ -42,7 +42,10 @@ impl Scrubber {
         // From lengths alone, so that what is held back says nothing of the bytes. No escape takes more than six.
         let reach = 6 * carriers.iter().map(String::len).fold(value.len(), usize::max);
         Ok(Self {
-            forms: AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(&forms)?,
+            forms: AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostFirst)
+                .kind(Some(AhoCorasickKind::ContiguousNFA))
+                .build(&forms)?,
             as_name: value.to_ascii_lowercase(),
             value: Bytes::copy_from_slice(value.as_bytes()),
             mask: if value.contains("**") { b'#' } else { b'*' },
@@ -89,7 +92,7 @@ impl Scrubber {
     }
 }
 
-fn forms(value: &str) -> Vec<String> {
+fn all_forms(value: &str) -> Vec<String> {
     let mut forms = escaped_forms(value);
     for engine in [&BASE64_STANDARD_NO_PAD, &BASE64_URL_SAFE_NO_PAD] {
         for offset in 0..3_usize {

@@ -33,8 +33,12 @@ pub async fn list(context: &Context) -> Result<()> {
 
 fn card(question: &Value) -> String {
     let field = |name| inert(text(question, name));
-    let rows =
-        [("agent", field("agent")), ("using", field("subject")), ("why", field("why")), ("body", field("summary"))];
+    let headers =
+        items(question, "headers").iter().filter_map(|pair| Some((pair.get(0)?.as_str()?, pair.get(1)?.as_str()?)));
+    let headers = headers.filter(|(name, _)| !["host", "content-length"].contains(name));
+    let mut rows = vec![("agent", field("agent")), ("using", field("subject")), ("why", field("why"))];
+    rows.extend(headers.map(|(name, value)| ("header", inert(&format!("{name}: {value}")))));
+    rows.push(("body", field("summary")));
     let rows: String = rows
         .iter()
         .filter(|(_, value)| !value.is_empty())

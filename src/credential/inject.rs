@@ -18,6 +18,10 @@ use crate::scrub::{SHORTEST_SCRUBBED, Scrubber, URL_ESCAPED};
 /// Services that take a key in the path expect these as they are.
 const PATH_ESCAPED: &AsciiSet = &URL_ESCAPED.remove(b':').remove(b'/').remove(b'@').remove(b'=');
 
+/// The scrubber's cost grows with both of these.
+const LONGEST_VALUE: usize = 16 << 10;
+const LONGEST_WRAPPING: usize = 1024;
+
 /// What a permit changes in one request.
 pub struct Credential<'a> {
     /// The subjects whose slots the client may not fill.
@@ -40,7 +44,7 @@ impl<'a> Credential<'a> {
         let Some(subject) = permit.subject().filter(|_| !matches!(permit.attach(), Attach::Nothing)) else {
             return Ok(None);
         };
-        let name = subject.secret.as_deref().unwrap_or(&subject.id);
+        let Some(name) = &subject.secret else { return Ok(None) };
         let unavailable = |why: &str| {
             let message =
                 format!("The secret {name} {why}, so nothing was sent. An owner can run `keyward secret set {name}`.");
@@ -48,10 +52,17 @@ impl<'a> Credential<'a> {
         };
         let secret = vault.get(name).ok_or_else(|| unavailable("is not set"))?;
 
+        if secret.for_sending().len() > LONGEST_VALUE {
+            return Err(unavailable("is over 16 KiB, which no request head should carry"));
+        }
+
         let mut edit = Edit { value: secret.for_sending(), ..Edit::default() };
         match (permit.attach(), permit.route()) {
             (Attach::Connection, Some(route)) => edit.attach(&route.auth, target.path()),
             _ => edit.swap(subject, target, sent),
+        }
+        if edit.carriers.iter().any(|carrier| carrier.len() > 3 * edit.value.len() + LONGEST_WRAPPING) {
+            return Err(Refusal::bad_request("the text around its placeholder is too long"));
         }
         let owners = [Some(subject), permit.connection().filter(|connection| connection.id != subject.id)];
         let unfit = || unavailable("holds a line break or another character that cannot be sent in its place");
@@ -167,6 +178,8 @@ impl Edit<'_> {
     fn param(&mut self, name: &str, text: &str) {
         let pair = format!("{}={}", utf8_percent_encode(name, URL_ESCAPED), utf8_percent_encode(text, URL_ESCAPED));
         self.carriers.extend((self.is_short() && text.contains(self.value)).then(|| pair.clone()));
+        let encoded = utf8_percent_encode(self.value, URL_ESCAPED).to_string();
+        self.carriers.extend((encoded != self.value && !self.is_short()).then_some(encoded));
         self.params.push(pair);
     }
 

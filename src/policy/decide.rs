@@ -92,14 +92,15 @@ impl<'p, 'f> Decision<'p, 'f> {
         if !policy.has_agent(agent) {
             return Err(self.denied(format_args!("the agent {agent} no longer exists")));
         }
-        let mut params: Params = params(query.as_bytes()).collect();
+        let params: Params = params(query.as_bytes()).collect();
         let methods = self.methods(&params)?;
         let presented = self.presented(&params)?;
         let connection = self.connection(presented)?;
         // Another name for the credential that the connection attaches anyway is the connection.
         let is_own =
             |subject: &&Arc<Subject>| connection.is_some_and(|own| own.secret == subject.secret && self.may_use(own));
-        let foreign = presented.filter(|subject| !is_own(subject));
+        // One that has no secret is only text.
+        let foreign = presented.filter(|subject| !is_own(subject) && subject.secret.is_some());
         self.subject = foreign.or(connection.filter(|connection| self.may_use(connection)));
         let service = self.subject.and(connection).and_then(|subject| Some((subject, subject.connection.as_ref()?)));
 
@@ -110,35 +111,25 @@ impl<'p, 'f> Decision<'p, 'f> {
 
         let straying = self.guard();
         if self.subject.is_none() || foreign.is_some_and(|subject| !subject.lists(origin)) {
-            self.apply(&policy.egress, question).map_err(|refusal| {
-                match connection.filter(|_| self.subject.is_none()) {
-                    Some(withheld) if self.rule.is_some_and(|rule| rule.is_default) => self.not_granted(&withheld.id),
-                    _ => refusal,
-                }
-            })?;
+            self.apply(&policy.egress, question).map_err(|refusal| self.near_miss().unwrap_or(refusal))?;
         } else {
             self.apply_denials(&policy.egress, question)?;
         }
         self.apply_guard(straying)?;
 
-        let mut route = None;
-        if let Some((connection, service)) = service {
-            let chosen = choose_route(service, origin, &paths)?;
-            let below = match &chosen.auth {
-                Auth::Path(lead) => Some(readings(lead.path_below(path), slash_is_data).map_err(Refusal::bad_request)?),
-                _ => None,
-            };
-            if foreign.is_some() || !matches!(chosen.auth, Auth::Client) {
-                self.refuse_keys(service, &params)?;
-                // These never reach the origin as the client sent them.
-                params.retain(|(sent, _)| {
-                    !connection.slots.iter().any(|slot| matches!(slot, Slot::Query(name) if name == sent))
-                });
+        let route = match service {
+            Some((connection, service)) => {
+                // Egress's word on slashes is not the connection's.
+                let own_paths = (slash_is_data != service.slash_is_data).then(|| readings(path, false));
+                let own_paths = own_paths.transpose().map_err(Refusal::bad_request)?;
+                let question = Question { paths: own_paths.as_ref().unwrap_or(&paths), ..question };
+                Some((
+                    connection.clone(),
+                    self.apply_connection(connection, service, foreign.is_some(), question)?.clone(),
+                ))
             }
-            let paths = below.as_ref().unwrap_or(&paths);
-            self.apply(&service.rules, Question { origin, methods: &methods, paths, params: &params, headers })?;
-            route = Some((connection.clone(), chosen.clone()));
-        }
+            None => None,
+        };
 
         let attach = match (foreign, &route) {
             (Some(subject), _) => Attach::Swap(subject.clone()),
@@ -235,7 +226,41 @@ impl<'p, 'f> Decision<'p, 'f> {
         }
     }
 
-    fn refuse_keys(&mut self, service: &Connection, params: &Params) -> Result<(), Refusal> {
+    /// The connection's rules, and the route that the request takes.
+    fn apply_connection(
+        &mut self,
+        connection: &Subject,
+        service: &'p Connection,
+        swaps: bool,
+        question: Question,
+    ) -> Result<&'p Arc<Route>, Refusal> {
+        let route = choose_route(service, question.origin, question.paths)?;
+        let below = match &route.auth {
+            Auth::Path(_) if swaps => {
+                return Err(self.denied(format_args!("only {} can be used on this host", connection.id)));
+            }
+            Auth::Path(lead) => {
+                Some(readings(lead.path_below(self.facts.path), service.slash_is_data).map_err(Refusal::bad_request)?)
+            }
+            _ => None,
+        };
+        let mut params = Cow::from(question.params);
+        if swaps || !matches!(route.auth, Auth::Client) {
+            self.refuse_keys(service, &params)?;
+            for slot in &connection.slots {
+                // It never reaches the origin as the client sent it.
+                let Slot::Query(name) = slot else { continue };
+                params.to_mut().retain(|(sent, _)| sent != name);
+            }
+        }
+        self.apply(
+            &service.rules,
+            Question { paths: below.as_deref().unwrap_or(question.paths), params: &params, ..question },
+        )?;
+        Ok(route)
+    }
+
+    fn refuse_keys(&mut self, service: &Connection, params: &[(Cow<str>, Cow<str>)]) -> Result<(), Refusal> {
         for slot in &service.refuse_keys {
             let sent = match (slot, self.facts.form) {
                 (Slot::Header(name), _) => {
@@ -257,7 +282,7 @@ impl<'p, 'f> Decision<'p, 'f> {
 
     fn apply(&mut self, rules: &'p Rules, question: Question) -> Result<(), Refusal> {
         let deciding = self.judge(rules, question, |placed| placed.rule.action != Action::Allow)?;
-        self.obey(&deciding)
+        self.obey(&deciding, question.methods)
     }
 
     /// Egress's `deny` rules hold whatever credential a request carries; the rest of egress is for bare requests.
@@ -268,7 +293,7 @@ impl<'p, 'f> Decision<'p, 'f> {
         let binds = |placed: &Placed| placed.rule.action == Action::Deny && !placed.is_default;
         let mut deciding = self.judge(rules, question, binds)?;
         deciding.retain(|placed| binds(placed));
-        self.obey(&deciding)
+        self.obey(&deciding, question.methods)
     }
 
     /// Also notes whether a `_method` in an unread form could bring in another rule that `binds`.
@@ -289,7 +314,7 @@ impl<'p, 'f> Decision<'p, 'f> {
         Ok(deciding)
     }
 
-    fn obey(&mut self, deciding: &Deciding<'p>) -> Result<(), Refusal> {
+    fn obey(&mut self, deciding: &Deciding<'p>, methods: &[Cow<str>]) -> Result<(), Refusal> {
         if let Some(strictest) = deciding.first()
             && self.rule.is_none_or(|known| known.rule.action <= strictest.rule.action)
         {
@@ -307,8 +332,15 @@ impl<'p, 'f> Decision<'p, 'f> {
                 Action::Ask => {
                     let content = serde_json::to_vec(rule).unwrap_or_default();
                     let path = if *is_default { self.facts.path } else { "" };
-                    let fields = [&content, self.facts.method.as_bytes(), path.as_bytes()];
-                    self.reasons.push(self.reason(ReasonKind::Rule, &fields, why("a rule says to ask")));
+                    let (methods, mut why) = (methods.join(" or "), why("a rule says to ask"));
+                    if methods != self.facts.method {
+                        why += &format!(" (the origin may take it as {methods})");
+                    }
+                    self.reasons.push(self.reason(
+                        ReasonKind::Rule,
+                        &[&content, methods.as_bytes(), path.as_bytes()],
+                        why,
+                    ));
                 }
             }
         }
@@ -329,6 +361,20 @@ impl<'p, 'f> Decision<'p, 'f> {
         Refusal::new(Code::Denied, format!("{request} is refused by policy: {why}. Do not retry."))
     }
 
+    /// A better refusal than "no rule covers it", where a connection nearly applied.
+    fn near_miss(&self) -> Option<Refusal> {
+        let Facts { agent, origin, .. } = self.facts;
+        self.rule.filter(|rule| rule.is_default && self.subject.is_none())?;
+        let mut nearby = self.policy.connections_by_host.get(origin.host()).flatten();
+        let connection = nearby.find(|connection| connection.is_granted_to(agent))?;
+        if connection.lists(origin) {
+            return Some(self.not_granted(&connection.id));
+        }
+        let host = connection.hosts.iter().flatten().find(|host| host.names(origin.host()))?;
+        let (scheme, port) = host.service();
+        Some(self.denied(format_args!("{} covers this host only over {} on port {port}", connection.id, scheme.name())))
+    }
+
     fn not_granted(&self, id: &str) -> Refusal {
         let message = format!(
             "{} is not granted to this agent and lease. Do not retry; an owner can grant it.",
@@ -338,12 +384,12 @@ impl<'p, 'f> Decision<'p, 'f> {
     }
 }
 
-/// The first route that covers the request. The readings of its path must agree on it.
+/// The first route that covers the request. The readings of its path, in either letter case, must agree on it.
 fn choose_route<'a>(service: &'a Connection, origin: &Origin, paths: &[Reading]) -> Result<&'a Arc<Route>, Refusal> {
-    let mut chosen = paths.iter().map(|path| {
+    let mut chosen = paths.iter().flat_map(|path| [(path, false), (path, true)]).map(|(path, ignore_case)| {
         let covers = |route: &&Arc<Route>| {
             any_or_all(&route.hosts, |host| host.covers(origin))
-                && any_or_all(&route.paths, |pattern| pattern.matches(path, false))
+                && any_or_all(&route.paths, |pattern| pattern.matches(path, ignore_case))
         };
         service.routes.iter().find(covers).unwrap_or(&service.main_route)
     });

@@ -30,6 +30,8 @@ pub struct FormScanner {
     current: Vec<u8>,
     /// A wanted part whose value is yet to come, and whether its headers have ended.
     part: Option<(String, bool)>,
+    /// A `Content-Disposition` header that the next line may continue.
+    disposition: Vec<u8>,
     pub found: FormFields,
 }
 
@@ -38,7 +40,7 @@ impl FormScanner {
     const MOST_FOUND: usize = 16;
 
     pub fn new(wanted: Vec<String>, multipart: bool) -> Self {
-        Self { wanted, multipart, current: Vec::new(), part: None, found: Vec::new() }
+        Self { wanted, multipart, current: Vec::new(), part: None, disposition: Vec::new(), found: Vec::new() }
     }
 
     pub fn feed(&mut self, mut bytes: &[u8]) {
@@ -55,6 +57,7 @@ impl FormScanner {
     /// Call at the end of the body.
     pub fn finish(&mut self) {
         self.end_piece();
+        self.read_disposition();
         if let Some((name, _)) = self.part.take() {
             self.record(name, "");
         }
@@ -62,7 +65,8 @@ impl FormScanner {
 
     fn keep(&mut self, mut bytes: &[u8]) {
         // Servers skip the spaces before a name, so they must not use up what is kept of it.
-        while self.current.is_empty()
+        while !self.multipart
+            && self.current.is_empty()
             && let [b' ' | b'+', rest @ ..] = bytes
         {
             bytes = rest;
@@ -77,9 +81,10 @@ impl FormScanner {
             self.read_line(&piece);
         } else if self.may_be_wanted(&piece)
             && let Some((name, value)) = form_urlencoded::parse(&piece).next()
-            && let Some(name) = self.wanted(&name)
         {
-            self.record(name, &value);
+            let padded =
+                piece.len() == Self::KEPT && !piece.contains(&b'=') && name.trim_start_matches([' ', '[']).len() < 128;
+            self.wanted(&name, padded).into_iter().for_each(|name| self.record(name, &value));
         }
         piece.clear();
         self.current = piece;
@@ -87,22 +92,31 @@ impl FormScanner {
 
     /// Boundaries are ignored: servers disagree on them, and seeing a field too many is the safe mistake.
     fn read_line(&mut self, line: &[u8]) {
+        if !self.disposition.is_empty() && matches!(line, [b' ' | b'\t', ..]) {
+            self.disposition.extend(line.iter().take(Self::KEPT - self.disposition.len()));
+            return;
+        }
+        self.read_disposition();
         match self.part.take() {
             Some((name, true)) => self.record(name, String::from_utf8_lossy(line).trim()),
             Some((name, false)) => self.part = Some((name, line.trim_ascii().is_empty())),
             None => {}
         }
         const HEADER: &[u8] = b"content-disposition";
-        if !line.get(..HEADER.len()).is_some_and(|start| start.eq_ignore_ascii_case(HEADER)) {
+        if line.trim_ascii_start().get(..HEADER.len()).is_some_and(|start| start.eq_ignore_ascii_case(HEADER)) {
+            self.disposition.extend_from_slice(line);
+        }
+    }
+
+    fn read_disposition(&mut self) {
+        if self.disposition.is_empty() {
             return;
         }
-        let text = String::from_utf8_lossy(line).replace(['"', '\'', '\\'], "");
+        let header = std::mem::take(&mut self.disposition);
+        let text = String::from_utf8_lossy(&header).replace(['"', '\'', '\\'], "");
         let attributes = text.split([';', ':']).filter_map(|attribute| attribute.split_once('='));
-        let mut names = attributes.filter(|(key, _)| key.trim().eq_ignore_ascii_case("name"));
-        let wanted = names.find_map(|(_, name)| self.wanted(name.trim()));
-        // A header too long to read could name anything.
-        let unread = self.wanted.first().filter(|_| line.len() == Self::KEPT).cloned();
-        if let Some(name) = wanted.or(unread)
+        let names = attributes.filter(|(key, _)| key.trim().eq_ignore_ascii_case("name")).map(|(_, name)| name.trim());
+        if let Some(name) = names.chain([""]).find_map(|name| self.wanted(name, header.len() == Self::KEPT))
             && let Some((unfinished, _)) = self.part.replace((name, false))
         {
             self.record(unfinished, "");
@@ -117,8 +131,9 @@ impl FormScanner {
         piece.first().is_some_and(|first| b"%.[_".contains(first) || starts(first))
     }
 
-    fn wanted(&self, sent: &str) -> Option<String> {
-        self.wanted.iter().find(|name| same_param(sent, name)).cloned()
+    /// A name that was cut short could be any.
+    fn wanted(&self, sent: &str, cut_short: bool) -> Option<String> {
+        self.wanted.iter().find(|name| cut_short || same_param(sent, name)).cloned()
     }
 
     fn record(&mut self, name: String, value: &str) {
@@ -137,9 +152,12 @@ mod tests {
     #[test]
     fn a_field_is_found_wherever_the_body_is_split() {
         let multipart = "--b\r\nContent-Disposition: form-data; name=\"_method\"\r\nA: b\r\n\r\nDELETE\r\n--b--\r\n";
-        for (body, is_multipart) in
-            [("a=_method%3DPUT&%5Fmethod=DELETE", false), ("a=1; .METHOD=DELETE&", false), (multipart, true)]
-        {
+        for (body, is_multipart) in [
+            ("a=_method%3DPUT&%5Fmethod=DELETE", false),
+            ("a=1; .METHOD=DELETE&", false),
+            (multipart, true),
+            (&multipart.replace("; name=", ";\r\n name=\r\n\t"), true),
+        ] {
             for at in 0..body.len() {
                 let mut scanner = FormScanner::new(vec!["_method".into()], is_multipart);
                 scanner.feed(&body.as_bytes()[..at]);
@@ -148,5 +166,12 @@ mod tests {
                 assert_eq!(scanner.found, [("_method".into(), "DELETE".into())], "{body:?} at {at}");
             }
         }
+    }
+
+    #[test]
+    fn a_name_behind_too_much_padding_counts_as_found() {
+        let mut scanner = FormScanner::new(vec!["_method".into()], false);
+        scanner.feed(format!("{}_method=DELETE&", "%20".repeat(1400)).as_bytes());
+        assert_eq!(scanner.found, [("_method".into(), String::new())]);
     }
 }

@@ -24,6 +24,10 @@ impl<'a> Reading<'a> {
         Self { folded: fold(&exact), exact }
     }
 
+    pub fn size(&self) -> usize {
+        self.exact.len()
+    }
+
     pub fn segments(&self, ignore_case: bool) -> impl Iterator<Item = &[u8]> + Clone {
         segments(self.folded.as_deref().filter(|_| ignore_case).unwrap_or(&self.exact))
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
 
 use super::paths::PathIndex;
@@ -14,7 +14,10 @@ use super::same_header;
 use crate::config::List;
 use crate::net::{HostIndex, Origin};
 
+/// Each case is matched afresh, so their number and the text that they cover together are capped.
 const MOST_CASES: usize = 1024;
+const MOST_JUDGED_BYTES: usize = 1 << 20;
+const TOO_MANY_CASES: &str = "its path, parameters and headers can be read in too many ways to judge";
 
 /// A rule with the place where it is written. A `default` is a rule that covers everything.
 #[derive(Debug)]
@@ -54,6 +57,14 @@ pub struct Question<'a> {
     pub headers: &'a HeaderMap,
 }
 
+impl Question<'_> {
+    fn size(&self) -> usize {
+        let params = self.params.iter().map(|(name, value)| name.len() + value.len() + 1);
+        let values = params.chain(self.headers.values().map(HeaderValue::len));
+        self.paths.iter().map(Reading::size).max().unwrap_or(0) + values.sum::<usize>()
+    }
+}
+
 /// The rules that decided some reading of a request, each once.
 pub type Deciding<'a> = SmallVec<[&'a Arc<Placed>; 2]>;
 
@@ -87,6 +98,11 @@ impl Rules {
     /// Strictest first; among equals, a rule before the default.
     pub fn judge(&self, question: Question) -> Result<Deciding<'_>, &'static str> {
         let mut deciding = Deciding::new();
+        let combinations = if self.looks_at_values { self.combinations(question)? } else { Vec::new() };
+        let cases = question.methods.len() * question.paths.len() * combinations.len().max(1);
+        if cases > 1 && cases * question.size() > MOST_JUDGED_BYTES {
+            return Err(TOO_MANY_CASES);
+        }
         let mut judge_with = |values: &[Value], params: &[&str]| {
             for (method, path) in
                 question.methods.iter().flat_map(|method| question.paths.iter().map(move |path| (method, path)))
@@ -99,7 +115,7 @@ impl Rules {
         };
         if self.looks_at_values {
             let params: Vec<_> = question.params.iter().map(|(name, _)| &**name).collect();
-            self.combinations(question)?.iter().for_each(|values| judge_with(values, &params));
+            combinations.iter().for_each(|values| judge_with(values, &params));
         } else {
             judge_with(&[], &[]);
         }
@@ -128,7 +144,7 @@ impl Rules {
                     taken.push(value);
                 }
                 if (taken.len() - first) * combinations.len() * question.paths.len() > MOST_CASES {
-                    return Err("it repeats parameters or headers too often to judge");
+                    return Err(TOO_MANY_CASES);
                 }
             }
             if let Some(choices @ [_, ..]) = taken.get(first..) {

@@ -10,6 +10,7 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode, Version};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
+use memchr::memmem;
 use serde_json::Value;
 use serde_json_path::JsonPath;
 use tokio::time::timeout;
@@ -25,6 +26,7 @@ use crate::scrub::{Coding, Cut, Decoder, Scrubber, Sieve};
 
 /// How long a compressed response's head waits for its body, which can be masked only while nothing has gone out.
 const GATHER: Duration = Duration::from_millis(180);
+const IN_PLACE_WORK: usize = 64 << 20;
 const READ_WHOLE: Duration = Duration::from_secs(30);
 
 pub async fn relay(
@@ -47,9 +49,7 @@ pub async fn relay(
     let is_grpc =
         content_type(&head.headers).is_some_and(|kind| kind.starts_with("application/grpc") && !kind.contains("-text"));
     let hide = permit.route().map_or(&[][..], |route| &route.hide);
-    let hides = !hide.is_empty()
-        && !body.is_end_stream()
-        && content_type(&head.headers).is_none_or(|kind| kind.contains("json"));
+    let hides = !hide.is_empty() && !body.is_end_stream() && content_type(&head.headers).is_none_or(may_be_json);
     let coding = if (scrubber.is_some() || hides) && !body.is_end_stream() { coding(&head.headers)? } else { None };
     let hits = scrubber.as_deref().map_or(0, |scrubber| scrub_head(scrubber, &mut head));
     {
@@ -77,6 +77,12 @@ pub fn withheld(why: impl std::fmt::Display) -> Refusal {
 
 fn content_type(headers: &HeaderMap) -> Option<&str> {
     headers.get(CONTENT_TYPE)?.to_str().ok()
+}
+
+/// Servers label JSON carelessly. What is labelled as binary or as a stream is left to stream.
+fn may_be_json(kind: &str) -> bool {
+    let kind = kind.to_ascii_lowercase();
+    ["json", "javascript", "text/plain", "text/html"].iter().any(|label| kind.contains(label))
 }
 
 fn coding(headers: &HeaderMap) -> Result<Option<Coding>, Refusal> {
@@ -138,11 +144,10 @@ impl Rewrite<'_> {
             Some(coding) => Decoder::new(coding).decode_all(&raw, limit.0).ok_or_else(unmaskable)?,
             None => raw.clone(),
         };
-        let mut hits = if self.hide.is_empty() || text.is_empty() {
-            0
-        } else {
-            hide(&mut text, self.hide).ok_or_else(unmaskable)?
-        };
+        let labelled = content_type(&head.headers).is_some_and(|kind| kind.to_ascii_lowercase().contains("json"));
+        let is_json = text.trim_ascii_start().first().is_some_and(|first| labelled || b"{[".contains(first));
+        let mut hits =
+            if is_json && !self.hide.is_empty() { hide(&mut text, self.hide).ok_or_else(unmaskable)? } else { 0 };
         hits += self.scrubber.map_or(0, |scrubber| scrubber.mask(&mut text).len());
         if hits == 0 {
             return Ok(raw.into());
@@ -154,23 +159,32 @@ impl Rewrite<'_> {
     }
 }
 
-/// Masks every string at or below `paths`, and counts them. `None` if `text` is not JSON.
+/// Masks every string at or below `paths`, and counts the matches. `None` if `text` is not JSON.
 fn hide(text: &mut Vec<u8>, paths: &[JsonPath]) -> Option<usize> {
-    fn mask(value: &mut Value) {
+    fn mask(value: &mut Value, text: &mut [u8]) {
         match value {
-            Value::String(text) => *text = "*".repeat(text.len()),
-            Value::Array(items) => items.iter_mut().for_each(mask),
-            Value::Object(fields) => fields.values_mut().for_each(mask),
+            Value::String(_) => {
+                let quoted = value.to_string();
+                let mask = Value::from("*".repeat(quoted.len() - 2));
+                for at in memmem::find_iter(text, &quoted).collect::<Vec<_>>() {
+                    text.get_mut(at + 1..at + quoted.len() - 1).unwrap_or_default().fill(b'*');
+                }
+                *value = mask;
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| mask(item, text)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| mask(field, text)),
             _ => *value = Value::Null,
         }
     }
     let mut json: Value = serde_json::from_slice(text).ok()?;
-    let pointers: Vec<_> =
-        paths.iter().flat_map(|path| path.query_located(&json)).map(|node| node.location().to_json_pointer()).collect();
+    let nodes = paths.iter().flat_map(|path| path.query_located(&json));
+    let pointers: Vec<_> = nodes.map(|node| node.location().to_json_pointer()).collect();
+    // Masking in place keeps all else as it came. It is slow for many values, and misses unusual escapes.
+    let in_place = if pointers.len() * text.len() < IN_PLACE_WORK { text.as_mut_slice() } else { &mut [] };
     for pointer in &pointers {
-        json.pointer_mut(pointer).into_iter().for_each(mask);
+        json.pointer_mut(pointer).into_iter().for_each(|value| mask(value, in_place));
     }
-    if !pointers.is_empty() {
+    if serde_json::from_slice::<Value>(text).ok()? != json {
         *text = serde_json::to_vec(&json).ok()?;
     }
     Some(pointers.len())

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -22,6 +23,7 @@ use super::link::{Link, Peekable, Takeover, Tunnel, Wire};
 use super::reply::Reply;
 use super::tunnel::{self, TLS_HANDSHAKE};
 use super::{headers, pipeline, websocket};
+use crate::clock;
 use crate::lease::Lease;
 use crate::net::{Origin, Scheme, Socket, tls};
 use crate::refusal::{Code, Refusal};
@@ -217,10 +219,17 @@ struct Secured {
 async fn handshake(link: &Link, io: Peekable, config: Arc<ServerConfig>) -> Option<Secured> {
     let accept = TlsAcceptor::from(config).accept_with(io, |session| session.set_buffer_limit(Some(tls::WRITE_BUFFER)));
     let accepted = timeout(link.app().settings.limits.handshake_timeout.0, accept).await.ok()?;
-    let stream = accepted
-        .inspect_err(|error| tracing::debug!("TLS with {} failed; does it trust certs/ca.pem? {error}", link.client))
-        .ok()?;
+    let stream = accepted.inspect_err(|error| report_failed_handshake(link, error)).ok()?;
     let session = stream.get_ref().1;
     let (h2, server_name) = (session.alpn_protocol() == Some(tls::H2), session.server_name().map(String::from));
     Some(Secured { io: Peekable::new(Box::new(stream)), h2, server_name })
+}
+
+/// The commonest first-run mistake, so it is said out loud, but at most once a minute.
+fn report_failed_handshake(link: &Link, error: &std::io::Error) {
+    static LAST_MINUTE: AtomicI64 = AtomicI64::new(0);
+    let minute = clock::now() / 60_000;
+    if LAST_MINUTE.swap(minute, Relaxed) != minute {
+        tracing::warn!("TLS with the client {} failed; does it trust certs/ca.pem? {error}", link.client);
+    }
 }

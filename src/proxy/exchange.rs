@@ -8,8 +8,9 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::task::AtomicWaker;
+use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::request::Parts;
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 
 use super::headers;
@@ -27,8 +28,7 @@ pub struct Exchange {
     pub link: Arc<Link>,
     /// As the client sent it. What goes to the origin is built from it, and it is never given a credential.
     pub head: Parts,
-    /// hyper accepted both `Content-Length` and `Transfer-Encoding`, by forgetting the first.
-    pub has_two_lengths: bool,
+    pub may_have_two_lengths: bool,
     pub time: i64,
     pub caller: OnceLock<Caller>,
     pub target: OnceLock<Target>,
@@ -68,13 +68,13 @@ impl Exchange {
     pub fn begin(link: Arc<Link>, head: Option<Parts>) -> Arc<Self> {
         let parsed = head.is_some();
         let mut head = head.unwrap_or_else(|| Request::new(()).into_parts().0);
-        let has_two_lengths = {
+        let may_have_two_lengths = {
             let mut state = link.state.lock();
             state.requests += 1;
             state.in_flight += 1;
-            let has_two_lengths = headers::has_two_lengths(&head.headers, &state.head);
+            let may_have_two_lengths = headers::may_have_two_lengths(&head.headers, &state.head);
             state.head.clear();
-            has_two_lengths
+            may_have_two_lengths
         };
         // Before anything is judged, or a rule could see a header that the origin will not.
         headers::drop_nominated(&mut head.headers);
@@ -85,7 +85,7 @@ impl Exchange {
             Self {
                 link,
                 head,
-                has_two_lengths,
+                may_have_two_lengths,
                 time: clock::now(),
                 caller: OnceLock::new(),
                 target: OnceLock::new(),
@@ -138,8 +138,16 @@ impl Exchange {
     }
 
     pub fn refuse(self: &Arc<Self>, refusal: &Refusal) -> Response<Reply> {
-        let headless = self.head.method == Method::HEAD;
-        self.refusal(refusal).map(|json| Reply::whole(self.clone(), if headless { Bytes::new() } else { json }))
+        let mut response = self.refusal(refusal);
+        let sent = &self.head.headers;
+        let has_body =
+            sent.contains_key(TRANSFER_ENCODING) || sent.get(CONTENT_LENGTH).is_some_and(|length| length != "0");
+        if has_body && self.head.version != Version::HTTP_2 {
+            // The rest of the body may still be on its way.
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+            .map(|json| Reply::whole(self.clone(), if self.head.method == Method::HEAD { Bytes::new() } else { json }))
     }
 
     /// The refusal as bytes of HTTP/1.1, for a connection that hyper has given up on.

@@ -41,12 +41,13 @@ pub fn is_just_chunked(headers: &HeaderMap) -> bool {
     codings.next().is_some_and(|coding| coding.eq_ignore_ascii_case("chunked")) && codings.next().is_none()
 }
 
-/// hyper drops a `Content-Length` that stands beside `Transfer-Encoding`, so only the raw head still shows it.
-pub fn has_two_lengths(headers: &HeaderMap, raw_head: &[u8]) -> bool {
+/// hyper drops a `Content-Length` that stands beside `Transfer-Encoding`, so only the raw head still shows it. That
+/// of a pipelined request is not known.
+pub fn may_have_two_lengths(headers: &HeaderMap, raw_head: &[u8]) -> bool {
     headers.contains_key(TRANSFER_ENCODING) && {
         let mut fields = [httparse::EMPTY_HEADER; 100];
-        let _ = httparse::Request::new(&mut fields).parse(raw_head);
-        fields.iter().any(|field| field.name.eq_ignore_ascii_case("content-length"))
+        let whole = httparse::Request::new(&mut fields).parse(raw_head).is_ok_and(|status| status.is_complete());
+        !whole || fields.iter().any(|field| field.name.eq_ignore_ascii_case("content-length"))
     }
 }
 

@@ -89,11 +89,13 @@ pub fn reconsider(exchange: &Exchange) -> Result<(), Refusal> {
     let Some((caller, target)) = exchange.caller.get().zip(exchange.target.get()) else { return Ok(()) };
     check_live(caller.lease(), clock::now())?;
     let policy = exchange.app().policy.current();
-    let notes = exchange.notes.lock();
+    let mut notes = exchange.notes.lock();
     if !notes.permitted || notes.policy_version.as_ref() == Some(&policy.version) {
         return Ok(());
     }
     let (decision, subject) = (notes.decision, notes.subject.clone());
+    // A form that is on its way can no longer be read.
+    notes.form.get_or_insert_default();
     drop(notes);
     let allowed = if exchange.head.method == Method::CONNECT {
         exchange.notes.lock().policy_version = Some(policy.version.clone());

@@ -102,8 +102,8 @@ fn check_head(exchange: &Exchange) -> Result<(), Refusal> {
     }
     if size > limits.request_head.0 {
         Err(headers::too_large(limits))
-    } else if exchange.has_two_lengths {
-        Err(Refusal::bad_request("it has both Content-Length and Transfer-Encoding"))
+    } else if exchange.may_have_two_lengths {
+        Err(Refusal::bad_request("a chunked request can neither have a Content-Length nor be pipelined"))
     } else if head.headers.contains_key(TRANSFER_ENCODING) && !headers::is_just_chunked(&head.headers) {
         Err(Refusal::bad_request("its Transfer-Encoding is more than chunked"))
     } else if head.method.as_str().eq_ignore_ascii_case(WEBSOCKET) {

@@ -20,6 +20,8 @@ const DECODED_AT_ONCE: usize = 128 << 10;
 /// Past this many bytes, a body may expand no more than deflate can make one.
 const FREE_EXPANSION: u64 = 256 << 20;
 const MOST_EXPANSION: u64 = 1100;
+/// Padding that decodes to nothing would otherwise pile up.
+const MOST_PACKED_WAITING: u64 = 4 << 20;
 
 thread_local! {
     static DECODED: RefCell<Vec<u8>> = RefCell::new(vec![0; DECODED_AT_ONCE]);
@@ -30,7 +32,7 @@ thread_local! {
 pub enum Cut {
     #[error("it holds the credential where that cannot be masked")]
     Secret,
-    #[error("it is compressed in a way that cannot be checked for the credential")]
+    #[error("its Content-Encoding is unknown, damaged or only a range, so it cannot be checked for the credential")]
     Unreadable,
 }
 
@@ -60,13 +62,20 @@ struct Packed {
     undecoded: Option<Bytes>,
     seen_before_chunk: u64,
     received: u64,
+    passed_on: u64,
 }
 
 impl Sieve {
     /// A compressed stream is scanned as text and passed on as it came.
     pub fn new(scrubber: Arc<Scrubber>, coding: Option<Coding>) -> Self {
         let packed = coding.map(|coding| {
-            Box::new(Packed { decoder: Decoder::new(coding), undecoded: None, seen_before_chunk: 0, received: 0 })
+            Box::new(Packed {
+                decoder: Decoder::new(coding),
+                undecoded: None,
+                seen_before_chunk: 0,
+                received: 0,
+                passed_on: 0,
+            })
         });
         Self { scrubber, packed, queue: VecDeque::new(), tail: Vec::new(), seen: 0, cleared: 0, timer: None, hits: 0 }
     }
@@ -80,6 +89,9 @@ impl Sieve {
         if let Some(packed) = &mut self.packed {
             packed.received += bytes.len() as u64;
             packed.seen_before_chunk = self.seen;
+            if packed.received - packed.passed_on > MOST_PACKED_WAITING {
+                return Err(Cut::Unreadable);
+            }
             packed.undecoded = Some(bytes.clone());
             self.queue.push_back(Waiting { bytes, end: None, due: None });
             return self.work();
@@ -193,13 +205,14 @@ impl Sieve {
         if self.queue.back().is_some_and(|last| last.end.is_none()) { Err(Cut::Unreadable) } else { Ok(()) }
     }
 
-    fn has_cleared(&self) -> bool {
-        self.queue.front().and_then(|first| first.end).is_some_and(|end| end <= self.cleared)
-    }
-
     /// The next chunk that may go out.
     pub fn pop(&mut self) -> Option<Bytes> {
-        self.has_cleared().then(|| self.queue.pop_front()).flatten().map(|waiting| waiting.bytes)
+        let Waiting { bytes, .. } =
+            self.queue.pop_front_if(|first| first.end.is_some_and(|end| end <= self.cleared))?;
+        if let Some(packed) = &mut self.packed {
+            packed.passed_on += bytes.len() as u64;
+        }
+        Some(bytes)
     }
 
     pub fn is_empty(&self) -> bool {

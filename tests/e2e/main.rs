@@ -11,6 +11,7 @@ mod certificates;
 mod clients;
 mod credentials;
 mod docs;
+mod edges;
 mod judging;
 mod lifecycle;
 mod limits;

@@ -35,6 +35,7 @@ fn each_mistake_names_its_line_and_its_remedy() {
         (rule("git = { op = 'push' }"), "unknown key `git`"),
         (rule("tunnel = true"), "egress"),
         ("default = 'alow'".into(), "`allow`"),
+        ("default\u{a0}= 'allow'".into(), "U+00A0"),
         ("auth = { headers = { X-Key = '{Secret}' } }".into(), "{secret}"),
         ("auth = { headers = { X-Key = 'fixed' } }".into(), "{secret}"),
         ("auth = 'bearer'".into(), "\"client\""),

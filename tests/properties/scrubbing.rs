@@ -146,3 +146,9 @@ fn a_large_compressed_body_is_decoded_a_piece_at_a_time() {
         assert!(turns.len() >= 16 && turns.last() == Some(&Err(Cut::Secret)), "{coding:?}: {turns:?}");
     }
 }
+
+#[test]
+fn padding_that_decodes_to_nothing_does_not_pile_up() {
+    let skippable_frame = [&[0x50, 0x2a, 0x4d, 0x18, 0, 0, 0, 1][..], &vec![0; 8 << 20]].concat();
+    assert_eq!(sift("sk-secret-value", Some(Coding::Zstd), &skippable_frame, &[64 << 10]).1, Err(Cut::Unreadable));
+}
