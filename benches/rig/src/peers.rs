@@ -1,0 +1,230 @@
+//! Starting each proxy, tuned as well as is known. All verify the origin's certificate and log each request.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use futures_util::future::try_join_all;
+use serde_json::{Value, json};
+
+use crate::client::{Admin, Route};
+use crate::process::{Process, free_port};
+use crate::stage::{SECRET, Stage, nginx};
+
+const PROXY_CORE: &str = "1";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Kind {
+    Keyward,
+    Squid,
+    Hudsucker,
+    Nginx,
+    Mitmproxy,
+    Relay,
+    LargePolicy,
+    ManyLeases,
+    TwoWorkers,
+    /// The binary given with --baseline
+    Baseline,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Keyward => "Keyward",
+            Self::Squid => "Squid",
+            Self::Hudsucker => "hudsucker",
+            Self::Nginx => "nginx",
+            Self::Mitmproxy => "mitmproxy",
+            Self::Relay => "blind relay",
+            Self::LargePolicy => "Keyward, 10,000 rules",
+            Self::ManyLeases => "Keyward, 100,000 leases",
+            Self::TwoWorkers => "Keyward, two workers",
+            Self::Baseline => "baseline",
+        }
+    }
+}
+
+pub struct Peer {
+    pub process: Process,
+    pub route: Route,
+}
+
+impl Peer {
+    pub async fn start(kind: Kind, stage: &Stage, keyward: &Path) -> Result<Self> {
+        let (port, folder) = (free_port()?, stage.path());
+        let (root, number, bearer) = (folder.to_string_lossy(), port.to_string(), format!("Bearer {SECRET}"));
+        let mut route = Route { proxy: port, origin: stage.origin, connects: true, token: None, credential: None };
+        let ours = |name| anyhow::Ok(std::env::current_exe()?.with_file_name(name).to_string_lossy().into_owned());
+        let start = |words: &[&str]| Process::start(PROXY_CORE, words, port, folder);
+        let process = match kind {
+            Kind::Hudsucker => start(&[&ours("hudsucker")?, &number, &root, &bearer])?,
+            Kind::Relay => {
+                route.credential = Some(bearer);
+                start(&[&ours("relay")?, &number])?
+            }
+            Kind::Squid => start(&["squid", "-N", "-n", &format!("bench{port}"), "-f", &squid_config(stage, port)?])?,
+            Kind::Mitmproxy => {
+                fs::write(
+                    folder.join("mitmproxy-ca.pem"),
+                    [fs::read(folder.join("ca.key"))?, fs::read(folder.join("ca.pem"))?].concat(),
+                )?;
+                let options = [
+                    &format!("confdir={root}"),
+                    &format!("ssl_verify_upstream_trusted_ca={root}/ca.pem"),
+                    &format!("modify_headers=/~q/Authorization/{bearer}"),
+                    "stream_large_bodies=64k",
+                    "connection_strategy=lazy",
+                    "upstream_cert=false",
+                ];
+                start(
+                    &[
+                        &["mitmdump", "--listen-host", "127.0.0.1", "-p", &number][..],
+                        &options.map(|option| ["--set", option]).concat(),
+                    ]
+                    .concat(),
+                )?
+            }
+            Kind::Nginx => {
+                route.connects = false;
+                nginx(folder, PROXY_CORE, port, &reverse_proxy(stage, port))?
+            }
+            _ => start_keyward(kind, stage, keyward, &mut route).await?,
+        };
+        Ok(Self { process, route })
+    }
+}
+
+fn reverse_proxy(stage: &Stage, port: u16) -> String {
+    let (root, origin) = (stage.path().display(), stage.origin);
+    format!(
+        "upstream origin {{ server 127.0.0.1:{origin}; keepalive 128; keepalive_requests 1000000000; }}
+         map $http_upgrade $upgrading {{ default upgrade; '' ''; }}
+         server {{
+           listen 127.0.0.1:{port} ssl http2 backlog=4096;
+           access_log {root}/nginx-{port}.log combined buffer=64k;
+           location / {{
+             proxy_pass https://origin;
+             proxy_ssl_verify on; proxy_ssl_trusted_certificate {root}/ca.pem; proxy_ssl_name localhost;
+             proxy_ssl_protocols TLSv1.3;
+             proxy_set_header Authorization 'Bearer {SECRET}';
+             proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $upgrading;
+             proxy_buffer_size 256k; proxy_buffers 4 256k; client_body_buffer_size 256k;
+           }}
+         }}"
+    )
+}
+
+fn squid_config(stage: &Stage, port: u16) -> Result<String> {
+    let root = stage.path().display();
+    let (generator, certificates) = ("/usr/lib/squid/security_file_certgen", format!("{root}/squid-{port}"));
+    ensure!(Command::new(generator).args(["-c", "-s", &certificates, "-M", "4MB"]).output()?.status.success());
+    ensure!(Command::new("chmod").args(["-R", "a+rwX", &certificates]).status()?.success());
+    fs::write(stage.path().join("hosts"), "127.0.0.1 localhost\n")?;
+    // Peeking at the origin before bumping would make its new connections far slower.
+    let config = format!(
+        "http_port 127.0.0.1:{port} ssl-bump tls-cert={root}/ca.pem tls-key={root}/ca.key generate-host-certificates=on
+         sslcrtd_program {generator} -s {certificates} -M 4MB
+         sslcrtd_children 1
+         ssl_bump bump all
+         tls_outgoing_options cafile={root}/ca.pem
+         request_header_add Authorization \"Bearer {SECRET}\" all
+         http_access allow all
+         cache deny all
+         read_ahead_gap 256 KB
+         buffered_logs on
+         access_log stdio:{certificates}/access.log
+         cache_log /dev/stderr
+         pid_filename none
+         netdb_filename none
+         pinger_enable off
+         hosts_file {root}/hosts
+         dns_nameservers 127.0.0.1
+         visible_hostname localhost
+         max_filedescriptors 16384
+        "
+    );
+    fs::write(format!("{certificates}.conf"), config)?;
+    Ok(format!("{certificates}.conf"))
+}
+
+async fn start_keyward(kind: Kind, stage: &Stage, binary: &Path, route: &mut Route) -> Result<Process> {
+    let (port, admin_port, Stage { origin, far_origin, .. }) = (route.proxy, free_port()?, stage);
+    let home = stage.path().join(format!("keyward-{port}"));
+    fs::create_dir_all(home.join("policies"))?;
+    let settings = format!(
+        "proxy.listen = '127.0.0.1:{port}'
+         admin.listen = '127.0.0.1:{admin_port}'
+         upstream.ca_files = '../ca.pem'
+         [upstream.resolve]
+         'localhost:{origin}' = '127.0.0.1:{origin}'
+         'localhost:{far_origin}' = '127.0.0.1:{far_origin}'
+         '*.bench.test:{origin}' = '127.0.0.1:{origin}'"
+    );
+    fs::write(home.join("keyward.toml"), settings)?;
+    fs::write(home.join("policies/main.toml"), policy(stage, kind == Kind::LargePolicy))?;
+    let cores = if kind == Kind::TwoWorkers { "0,1" } else { PROXY_CORE };
+    let process = Process::start(
+        cores,
+        &[&binary.to_string_lossy(), "serve", "--home", &home.to_string_lossy()],
+        admin_port,
+        stage.path(),
+    )?;
+    for _ in 0..1000 {
+        if !home.join("state/server.json").exists() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    let token = fs::read_to_string(home.join("state/owner.token"))?;
+    let mut admin = Admin::connect(admin_port, &token).await?;
+    admin.call("POST /secrets", json!({"key": "KEY", "value": SECRET})).await?;
+    let lease = admin.call("POST /leases", json!({"agent": "default"})).await?;
+    route.token = Some(lease.get("token").and_then(Value::as_str).context("a lease's token")?.into());
+    if kind == Kind::ManyLeases {
+        let issue = async || {
+            let mut admin = Admin::connect(admin_port, &token).await?;
+            for _ in 0..100_000 / 32 {
+                admin.call("POST /leases", json!({"agent": "default"})).await?;
+            }
+            anyhow::Ok(())
+        };
+        try_join_all((0..32).map(|_| issue())).await?;
+    }
+    Ok(process)
+}
+
+/// 200 rules of which the last matches; or 10,000, over 1,000 connections, with 10,000 agents.
+fn policy(stage: &Stage, large: bool) -> String {
+    let rules = |count: usize| -> String {
+        let shapes = ["/v1/kind#/*", "/v1/*/part#/**", "/v1/{a,b}#/*/items", "/v2/files#/*.json"];
+        let rule = |n: usize| {
+            format!(
+                "{{ methods = ['GET', 'POST'], paths = '{}', action = 'deny' }},\n",
+                shapes[n % 4].replace('#', &n.to_string())
+            )
+        };
+        (1..count)
+            .map(rule)
+            .chain(["{ methods = ['GET', 'POST', 'WEBSOCKET'], paths = '/v1/**', action = 'allow' }".into()])
+            .collect()
+    };
+    let Stage { origin, far_origin, .. } = stage;
+    let hosts = format!("['localhost:{origin}', 'localhost:{far_origin}', '*.bench.test:{origin}']");
+    let mut text = format!(
+        "[connections.api]\nhosts = {hosts}\nsecret = 'KEY'\nrules = [{}]\n",
+        rules(if large { 5005 } else { 200 })
+    );
+    if large {
+        text.extend(
+            (1..1000).map(|n| {
+                format!("[connections.c{n}]\nhosts = '*.c{n}.test'\nsecret = 'KEY'\nrules = [{}]\n", rules(5))
+            }),
+        );
+        text.extend((0..10_000).map(|n| format!("[agents.a{n}]\n")));
+    }
+    text
+}

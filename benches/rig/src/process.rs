@@ -1,0 +1,73 @@
+//! The programs that the benchmark starts, and what they use.
+
+use std::fs::{self, File};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+/// It and its children end when it is dropped.
+pub struct Process(Child);
+
+impl Process {
+    /// Starts `words` on `cores`, and waits until it listens on `port`.
+    pub fn start(cores: &str, words: &[&str], port: u16, folder: &Path) -> Result<Self> {
+        let log = folder.join(format!("{port}.out"));
+        let output = File::create(&log)?;
+        let mut command = Command::new("taskset");
+        // The signal ends it even if the benchmark itself is killed.
+        command.args(["-c", cores, "setpriv", "--pdeathsig", "TERM"]).args(words).process_group(0);
+        let mut process = Self(command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?);
+        let started = Instant::now();
+        while TcpStream::connect(("127.0.0.1", port)).is_err() {
+            if process.0.try_wait()?.is_some() || started.elapsed() > Duration::from_secs(30) {
+                bail!("{words:?} did not start:\n{}", fs::read_to_string(log)?);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(process)
+    }
+
+    fn tree(&self) -> Vec<u32> {
+        let (mut tree, mut next) = (vec![self.0.id()], 0);
+        while let Some(pid) = tree.get(next) {
+            let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+            tree.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
+            next += 1;
+        }
+        tree
+    }
+
+    /// User and system time of every thread in the tree.
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads =
+            self.tree().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten().flatten();
+        let nanoseconds = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+        };
+        threads.filter_map(nanoseconds).sum::<f64>() / 1e9
+    }
+
+    pub fn resident_kib(&self) -> f64 {
+        let kib = |pid| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?.parse::<f64>().ok()
+        };
+        self.tree().into_iter().filter_map(kib).sum()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
+        let _ = self.0.wait();
+    }
+}
+
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}

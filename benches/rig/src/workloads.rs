@@ -1,0 +1,77 @@
+//! What is measured, and on which peers.
+
+use crate::client::Call;
+use crate::load::{Sample, Shape};
+use crate::peers::Kind::{self, *};
+use crate::stage::{BULK, text};
+
+pub struct Workload {
+    pub id: &'static str,
+    pub title: &'static str,
+    pub shape: Shape,
+    pub clients: usize,
+    pub call: Call,
+    pub unit: Unit,
+    pub peers: &'static [Kind],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unit {
+    PerCpuSecond,
+    MibPerCpuSecond,
+    MibPerSecond,
+    KibEach,
+}
+
+impl Unit {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::PerCpuSecond => "per CPU-second",
+            Self::MibPerCpuSecond => "MiB per CPU-second",
+            Self::MibPerSecond => "MiB per second",
+            Self::KibEach => "KiB each",
+        }
+    }
+
+    pub fn of(self, sample: &Sample) -> f64 {
+        let mib = sample.bytes / f64::from(1 << 20);
+        match self {
+            Self::PerCpuSecond => sample.operations / sample.cpu_seconds,
+            Self::MibPerCpuSecond => mib / sample.cpu_seconds,
+            Self::MibPerSecond => mib / sample.seconds,
+            Self::KibEach => sample.grown_kib / sample.operations,
+        }
+    }
+}
+
+#[rustfmt::skip]
+pub fn all() -> Vec<Workload> {
+    use Shape::*;
+    use Unit::*;
+    const FIELD: &[Kind] = &[Keyward, Squid, Hudsucker, Nginx, Mitmproxy, Relay];
+    const FAST: &[Kind] = &[Keyward, Squid, Hudsucker, Nginx, Relay];
+    let small = || Call::get("/v1/charges");
+    let post = |path, length| Call { body: text(length).into(), ..Call::get(path) };
+    let upload = post("/v1/backend/sink", BULK);
+    let new = |id, title, shape, clients, call, unit, peers| Workload { id, title, shape, clients, call, unit, peers };
+    vec![
+        new("keep-alive", "Keep-alive HTTP/1.1, 1 KiB, 32 connections", KeepAlive, 32, small(), PerCpuSecond, FIELD),
+        new("http2", "HTTP/2, 1 KiB, 4 × 8 streams", Http2(8), 32, small(), PerCpuSecond, &[Keyward, Hudsucker, Nginx, Mitmproxy]),
+        new("connect", "New CONNECT and handshake for each request", Connect(1), 32, small(), PerCpuSecond, &FIELD[..5]),
+        new("download", "100 MiB download, binary", KeepAlive, 1, Call::get("/v1/files/binary"), MibPerCpuSecond, FIELD),
+        new("download-text", "100 MiB download, JSON", KeepAlive, 1, Call::get("/v1/files/text"), MibPerCpuSecond, FAST),
+        new("upload", "100 MiB upload", KeepAlive, 1, upload.clone(), MibPerCpuSecond, FAST),
+        new("idle", "5,000 idle connections", Idle, 5000, small(), KibEach, &FAST[..4]),
+        new("scale", "Keep-alive, at scale", KeepAlive, 32, small(), PerCpuSecond, &[Keyward, LargePolicy, ManyLeases, TwoWorkers]),
+        new("latency", "One connection, one request at a time", KeepAlive, 1, small(), PerCpuSecond, FAST),
+        new("post", "1 KiB POST, 32 connections", KeepAlive, 32, post("/v1/backend/sink", 1024), PerCpuSecond, FAST),
+        new("gzip", "16 KiB of JSON in gzip", KeepAlive, 32, Call::get("/v1/gzip/page.gz"), PerCpuSecond, FAST),
+        new("brotli", "16 KiB of JSON in brotli", KeepAlive, 32, Call::get("/v1/br/page.br"), PerCpuSecond, FAST),
+        new("events", "Events on 1,000 streams, ten a second each", Events, 1000, Call::get("/v1/backend/events"), PerCpuSecond, &[Keyward, Squid, Nginx, Relay]),
+        new("websocket", "WebSocket echoes, 32 connections", WebSocket, 32, Call::get("/v1/backend/echo"), PerCpuSecond, &[Keyward, Nginx, Relay]),
+        new("refusals", "Refusals, 32 connections", KeepAlive, 32, Call { status: 403, ..Call::get("/v1/kind4/x") }, PerCpuSecond, &[Keyward]),
+        new("hosts", "New connections to 2,000 hosts", Connect(2000), 32, small(), PerCpuSecond, &[Keyward]),
+        new("far-download", "HTTP/2 download, origin 50 ms away", FarOrigin, 1, Call::get("/v1/files/binary"), MibPerSecond, &[Keyward, Hudsucker, Relay]),
+        new("far-upload", "HTTP/2 upload, client 50 ms away", FarClient, 1, upload, MibPerSecond, &[Keyward, Hudsucker]),
+    ]
+}
