@@ -22,13 +22,25 @@ fn policy_file(rules: usize) -> [SourceFile; 1] {
 fn decide(criterion: &mut Criterion) {
     let (origin, form) = (&Origin::parse(Scheme::Https, "api.test").unwrap(), Vec::new());
     let fields = [("user-agent", "bench/1.0"), ("accept", "*/*"), ("authorization", "Bearer keyward_api_placeholder")];
-    let headers: &HeaderMap = &fields.iter().map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value))).collect();
+    let headers: &HeaderMap =
+        &fields.iter().map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value))).collect();
     for rules in [200, 10_000] {
         let policy = Policy::compile(&policy_file(rules)).unwrap();
         for (kind, path) in [("plain", "/v1/charges/ch_1/refunds"), ("escaped", "/v1/charges/a%2Fb;v=1/refunds")] {
-            let facts = Facts { agent: "default", only: None, method: "GET", origin, path, query: "", headers, form: Some(&form) };
+            let facts = Facts {
+                agent: "default",
+                only: None,
+                method: "GET",
+                origin,
+                path,
+                query: "",
+                headers,
+                form: Some(&form),
+            };
             assert_eq!(policy.decide(facts).action(), Action::Allow);
-            criterion.bench_function(&format!("decide/{rules} rules/{kind}"), |bencher| bencher.iter(|| policy.decide(black_box(facts))));
+            criterion.bench_function(&format!("decide/{rules} rules/{kind}"), |bencher| {
+                bencher.iter(|| policy.decide(black_box(facts)))
+            });
         }
     }
     let file = policy_file(10_000);
@@ -37,7 +49,7 @@ fn decide(criterion: &mut Criterion) {
 
 fn scrub(criterion: &mut Criterion) {
     let mut random = fastrand::Rng::with_seed(1);
-    let scrubber = Arc::new(Scrubber::new(SECRET, &[]).unwrap());
+    let scrubber = Arc::new(Scrubber::new(SECRET, &[]));
     let binary: Bytes = (0..256 << 10).map(|_| random.u8(..)).collect();
     let letters: Bytes = (0..256 << 10).map(|_| random.alphanumeric() as u8).collect();
     let mut group = criterion.benchmark_group("scrub");
@@ -51,7 +63,8 @@ fn scrub(criterion: &mut Criterion) {
 fn mint(criterion: &mut Criterion) {
     let authority = Authority::new(&StoredAuthority::generate().unwrap()).unwrap();
     let mut hosts = (0_u64..).map(|n| Origin::parse(Scheme::Https, &format!("h{n}.test")).unwrap());
-    criterion.bench_function("mint", |bencher| bencher.iter(|| authority.server_config(&hosts.next().unwrap()).unwrap()));
+    criterion
+        .bench_function("mint", |bencher| bencher.iter(|| authority.server_config(&hosts.next().unwrap()).unwrap()));
 }
 
 criterion_group!(benches, decide, scrub, mint);

@@ -12,45 +12,65 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use serde::Serialize;
 
 use crate::home::{Home, PRIVATE};
 use crate::policy::Action;
 use crate::refusal::{Code, Refusal};
 use crate::settings::AuditOutput;
 
-const WRITE_EVERY: Duration = Duration::from_millis(25);
+const WRITE_EVERY: Duration = Duration::from_millis(50);
 /// A queue is shared out by agent only once it is this long, which a working disk never lets it get.
 const BACKLOG: usize = 8 << 20;
 const AGENTS_SHARE: usize = 4 << 20;
 
-/// A request as it was before injection, without query values or bodies.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Record<'a> {
-    pub time: i64,
-    pub request_id: &'a str,
-    pub agent: Option<&'a str>,
-    pub lease_id: Option<&'a str>,
-    pub conversation_id: Option<&'a str>,
-    pub labels: Option<&'a BTreeMap<String, String>>,
-    pub client: &'a str,
-    pub method: Option<&'a str>,
-    pub host: Option<&'a str>,
-    pub port: Option<u16>,
-    pub path: Option<&'a str>,
-    pub policy_version: Option<&'a str>,
-    pub secret_version: Option<i64>,
-    pub decision: Action,
-    pub subject: Option<&'a str>,
-    pub rule: Option<&'a str>,
-    pub error: Option<&'a str>,
-    pub approved_by: Option<&'a str>,
-    pub status: Option<u16>,
-    pub bytes_up: u64,
-    pub bytes_down: u64,
-    pub duration_ms: u64,
-    pub scrubbed: usize,
+/// Declares the record's fields, and writes them as JSON under names that need no escaping.
+macro_rules! record {
+    ($($field:ident as $name:literal: $kind:ty,)+) => {
+        /// A request as it was before injection, without query values or bodies.
+        pub struct Record<'a> {
+            /// The start.
+            pub time: i64,
+            $(pub $field: $kind,)+
+        }
+
+        impl Record<'_> {
+            fn write(&self, line: &mut Vec<u8>) -> serde_json::Result<()> {
+                line.extend_from_slice(b"{\"time\":");
+                serde_json::to_writer(&mut *line, &self.time)?;
+                $(
+                    line.extend_from_slice(concat!(",\"", $name, "\":").as_bytes());
+                    serde_json::to_writer(&mut *line, &self.$field)?;
+                )+
+                line.extend_from_slice(b"}\n");
+                Ok(())
+            }
+        }
+    };
+}
+
+record! {
+    request_id as "requestId": &'a str,
+    agent as "agent": Option<&'a str>,
+    lease_id as "leaseId": Option<&'a str>,
+    conversation_id as "conversationId": Option<&'a str>,
+    labels as "labels": Option<&'a BTreeMap<String, String>>,
+    client as "client": &'a str,
+    method as "method": Option<&'a str>,
+    host as "host": Option<&'a str>,
+    port as "port": Option<u16>,
+    path as "path": Option<&'a str>,
+    policy_version as "policyVersion": Option<&'a str>,
+    secret_version as "secretVersion": Option<i64>,
+    decision as "decision": Action,
+    subject as "subject": Option<&'a str>,
+    rule as "rule": Option<&'a str>,
+    error as "error": Option<&'a str>,
+    approved_by as "approvedBy": Option<&'a str>,
+    status as "status": Option<u16>,
+    bytes_up as "bytesUp": u64,
+    bytes_down as "bytesDown": u64,
+    duration_ms as "durationMs": u64,
+    scrubbed as "scrubbed": usize,
 }
 
 pub struct Audit {
@@ -156,8 +176,7 @@ impl Queue {
         let mut waiting = self.waiting.lock();
         let before = waiting.lines.len();
         // Writing to memory cannot fail.
-        let _ = serde_json::to_writer(&mut waiting.lines, record);
-        waiting.lines.push(b'\n');
+        let _ = record.write(&mut waiting.lines);
         if before > BACKLOG {
             let added = waiting.lines.len() - before;
             *waiting.shares.entry(record.agent.unwrap_or_default().into()).or_default() += added;

@@ -9,6 +9,7 @@ mod parent;
 mod pool;
 mod socket;
 pub mod tls;
+mod windows;
 
 pub use authority::{Authority, StoredAuthority};
 pub use dial::{Destination, Dialer};
@@ -18,5 +19,6 @@ pub use origin::{Origin, Scheme};
 pub use parent::{NoProxy, ProxyUrl};
 pub use pool::{Failure, Pool, Pooled};
 pub use socket::{Acceptor, Io, Socket, Stream};
+pub use windows::Window;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

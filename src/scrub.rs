@@ -1,11 +1,11 @@
 //! Keeping a credential out of what comes back.
 
 mod decode;
+mod search;
 mod sieve;
 
 use std::ops::Range;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError, MatchKind};
 use base64::prelude::*;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
@@ -14,13 +14,15 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub use decode::{Coding, Decoder};
 pub use sieve::{Cut, Sieve};
 
+use self::search::Search;
+
 /// Anything shorter would match ordinary text.
 pub const SHORTEST_SCRUBBED: usize = 8;
 pub const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Finds one value in each form that it is commonly echoed in.
 pub struct Scrubber {
-    forms: AhoCorasick,
+    forms: Search,
     /// In lower case, as a header's name would hold it.
     as_name: String,
     value: Bytes,
@@ -30,36 +32,30 @@ pub struct Scrubber {
 
 impl Scrubber {
     /// `carriers` are whole headers or parameters that hold the value. They are all that is masked of a short one.
-    pub fn new(value: &str, carriers: &[String]) -> Result<Self, BuildError> {
+    pub fn new(value: &str, carriers: &[String]) -> Self {
         let mut forms = if value.len() >= SHORTEST_SCRUBBED { all_forms(value) } else { Vec::new() };
         for carrier in carriers {
             forms.extend(if carrier.len() >= SHORTEST_SCRUBBED { all_forms(carrier) } else { escaped_forms(carrier) });
             forms.extend(carrier.split_once(": ").map(|(name, value)| format!("{}: {value}", title_case(name))));
         }
-        // Of two forms that start at one place, the longer is masked.
-        forms.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
-        forms.dedup();
         // From lengths alone, so that what is held back says nothing of the bytes. No escape takes more than six.
         let reach = 6 * carriers.iter().map(String::len).fold(value.len(), usize::max);
-        Ok(Self {
-            forms: AhoCorasick::builder()
-                .match_kind(MatchKind::LeftmostFirst)
-                .kind(Some(AhoCorasickKind::ContiguousNFA))
-                .build(&forms)?,
+        Self {
+            forms: Search::new(forms.into_iter().map(String::into_bytes).collect()),
             as_name: value.to_ascii_lowercase(),
             value: Bytes::copy_from_slice(value.as_bytes()),
             mask: if value.contains("**") { b'#' } else { b'*' },
             reach,
-        })
+        }
     }
 
     pub fn is_in(&self, bytes: &[u8]) -> bool {
-        bytes.len() >= self.forms.min_pattern_len() && self.forms.is_match(bytes)
+        self.forms.is_in(bytes)
     }
 
     /// Overwrites each occurrence, and says where they were.
     pub fn mask(&self, bytes: &mut [u8]) -> Vec<Range<usize>> {
-        let hits: Vec<_> = self.forms.find_iter(&*bytes).map(|hit| hit.range()).collect();
+        let hits = self.forms.find_all(bytes);
         for hit in &hits {
             bytes.get_mut(hit.clone()).unwrap_or_default().fill(self.mask);
         }
@@ -84,7 +80,9 @@ impl Scrubber {
                 *value = HeaderValue::from_bytes(&masked).unwrap_or(HeaderValue::from_static(""));
                 hits += 1;
             }
-            if self.as_name.len() >= SHORTEST_SCRUBBED && name.as_str().contains(&self.as_name) {
+            if (SHORTEST_SCRUBBED..=name.as_str().len()).contains(&self.as_name.len())
+                && name.as_str().contains(&self.as_name)
+            {
                 named.push(name.clone());
             }
         }

@@ -80,7 +80,7 @@ impl<'a> Credential<'a> {
                 .is_some_and(|service| service.cookies),
             headers: headers.collect::<Option<_>>().ok_or_else(unfit)?,
             target,
-            scrubber: secret.scrubber(edit.carriers).ok_or_else(|| unavailable("cannot be scrubbed from answers"))?,
+            scrubber: secret.scrubber(edit.carriers),
             version: secret.version,
         }))
     }

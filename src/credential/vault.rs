@@ -1,5 +1,6 @@
 //! Stored secrets: sealed in the store, open in memory.
 
+use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
@@ -16,7 +17,7 @@ const CACHED_SCRUBBERS: usize = 16;
 pub struct Secret {
     value: SecretString,
     pub version: i64,
-    plain_scrubber: OnceLock<Option<Arc<Scrubber>>>,
+    plain_scrubber: OnceLock<Arc<Scrubber>>,
     other_scrubbers: OnceLock<Cache<Vec<String>, Arc<Scrubber>>>,
 }
 
@@ -31,12 +32,14 @@ impl Secret {
     }
 
     /// Finds the value, and the `carriers` that it was sent in.
-    pub(super) fn scrubber(&self, carriers: Vec<String>) -> Option<Arc<Scrubber>> {
-        let build = || Scrubber::new(self.for_sending(), &carriers).map(Arc::new);
+    pub(super) fn scrubber(&self, carriers: Vec<String>) -> Arc<Scrubber> {
+        let build = || Arc::new(Scrubber::new(self.for_sending(), &carriers));
         if carriers.is_empty() {
-            return self.plain_scrubber.get_or_init(|| build().ok()).clone();
+            return self.plain_scrubber.get_or_init(build).clone();
         }
-        self.other_scrubbers.get_or_init(|| Cache::new(CACHED_SCRUBBERS)).get_or_insert_with(&carriers, build).ok()
+        let cache = self.other_scrubbers.get_or_init(|| Cache::new(CACHED_SCRUBBERS));
+        let Ok(scrubber) = cache.get_or_insert_with(&carriers, || Ok::<_, Infallible>(build()));
+        scrubber
     }
 }
 

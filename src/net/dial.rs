@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::select_ok;
 use http::StatusCode;
+use rustix::net::sockopt;
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::net::TcpStream;
@@ -20,6 +21,7 @@ use crate::settings::Settings;
 
 /// How long an address has to itself before the next one joins the race (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
+const PROBE_AFTER: Duration = Duration::from_secs(30);
 
 /// Where a request goes, with all that decides whether it may. Connections are shared only between equal ones.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -190,6 +192,11 @@ async fn race(addresses: Vec<VettedAddr>) -> io::Result<TcpStream> {
     });
     let (tcp, _) = select_ok(attempts).await?;
     tcp.set_nodelay(true)?;
+    // A shared connection that died unnoticed would hang every request on it, and a silent model call must outlast
+    // the time-outs of address translators.
+    sockopt::set_socket_keepalive(&tcp, true)?;
+    sockopt::set_tcp_keepidle(&tcp, PROBE_AFTER)?;
+    sockopt::set_tcp_keepintvl(&tcp, PROBE_AFTER / 6)?;
     Ok(tcp)
 }
 

@@ -13,10 +13,10 @@ use http::{Request, Response};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
-use super::{BoxError, Destination, Dialer, Io};
+use super::{BoxError, Destination, Dialer, Io, Window};
 use crate::quota::{Claim, Quota};
 use crate::refusal::{Code, Refusal};
 
@@ -25,7 +25,6 @@ const HTTP1_IDLE: Duration = Duration::from_secs(4);
 const HTTP2_IDLE: Duration = Duration::from_secs(50);
 const IDLE_PER_DESTINATION: usize = 256;
 const STREAMS_PER_CONNECTION: usize = 100;
-const STREAM_WINDOW: u32 = 4 << 20;
 const RESPONSE_HEAD: u32 = 256 << 10;
 
 pub struct Pool<B> {
@@ -47,9 +46,11 @@ struct Open<B> {
 
 struct Shared<B> {
     sender: http2::SendRequest<B>,
+    window: Window,
     streams: Quota,
     origins_limit: Arc<AtomicUsize>,
-    used: Instant,
+    /// Since the first sweep that found it unused.
+    idle_since: Option<Instant>,
 }
 
 /// One request's use of a connection. It lasts until the response has been read.
@@ -76,33 +77,42 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
         Self { dialer, destinations: Mutex::default() }
     }
 
-    pub async fn get(&self, to: &Destination) -> Result<Pooled<B>, Refusal> {
+    pub async fn get(&self, to: &Destination, window: Window) -> Result<Pooled<B>, Refusal> {
         let home = self.connections(to);
-        match home.reuse() {
+        match home.reuse(window) {
             Some(pooled) => Ok(pooled),
-            None => Box::pin(self.dial_in_turn(to, home)).await,
+            None => Box::pin(self.dial_in_turn(to, window, home)).await,
         }
     }
 
-    async fn dial_in_turn(&self, to: &Destination, home: Arc<Connections<B>>) -> Result<Pooled<B>, Refusal> {
+    async fn dial_in_turn(
+        &self,
+        to: &Destination,
+        window: Window,
+        home: Arc<Connections<B>>,
+    ) -> Result<Pooled<B>, Refusal> {
         let speaks_http1 = || home.open.lock().speaks_http1;
         // The wait is short, so that a dead origin does not fail its requests one time-out after another.
         let turn = tokio::time::timeout(Duration::from_secs(1), home.dialling.lock()).await;
-        if let Some(pooled) = home.reuse() {
+        if let Some(pooled) = home.reuse(window) {
             return Ok(pooled);
         }
         let _turn = turn.ok().filter(|_| !speaks_http1());
-        self.dial(to, true).await
+        self.dial(to, Some(window)).await
     }
 
-    /// A connection that nothing has used yet.
-    pub async fn dial(&self, to: &Destination, offer_h2: bool) -> Result<Pooled<B>, Refusal> {
-        let (io, h2) = self.dialer.http(to, offer_h2).await?;
+    /// A connection that nothing has used yet. Without a `window` it is HTTP/1.1.
+    pub async fn dial(&self, to: &Destination, window: Option<Window>) -> Result<Pooled<B>, Refusal> {
+        let (io, h2) = self.dialer.http(to, window.is_some()).await?;
         let home = self.connections(to);
-        let sender = if h2 { home.start_http2(io).await } else { start_http1(io).await }.map_err(|error| {
+        let sender = match window.filter(|_| h2) {
+            Some(window) => home.start_http2(io, window).await,
+            None => start_http1(io).await,
+        };
+        let sender = sender.map_err(|error| {
             Refusal::new(Code::UpstreamFailed, format!("{} did not start HTTP: {error}. A retry may work.", to.origin))
         })?;
-        if offer_h2 {
+        if window.is_some() {
             home.open.lock().speaks_http1 = !h2;
         }
         Ok(Pooled { sender, home, reused: false, reusable: true })
@@ -130,8 +140,10 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
         destinations.retain(|_, connections| {
             let mut open = connections.open.lock();
             open.idle.retain(|(sender, since)| keep(!sender.is_closed() && since.elapsed() < HTTP1_IDLE));
-            open.shared.retain(|shared| {
-                !shared.sender.is_closed() && (shared.streams.used() > 0 || keep(shared.used.elapsed() < HTTP2_IDLE))
+            open.shared.retain_mut(|shared| {
+                !shared.sender.is_closed()
+                    && (shared.streams.used() > 0
+                        || keep(shared.idle_since.get_or_insert_with(Instant::now).elapsed() < HTTP2_IDLE))
             });
             !open.idle.is_empty() || !open.shared.is_empty() || Arc::strong_count(connections) > 1
         });
@@ -139,9 +151,13 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
 }
 
 impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connections<B> {
-    fn reuse(self: &Arc<Self>) -> Option<Pooled<B>> {
+    fn reuse(self: &Arc<Self>, window: Window) -> Option<Pooled<B>> {
         let mut open = self.open.lock();
-        let stream = open.shared.iter_mut().filter(|shared| shared.sender.is_ready()).find_map(Shared::stream);
+        let stream = open
+            .shared
+            .iter_mut()
+            .filter(|shared| shared.window == window && shared.sender.is_ready())
+            .find_map(Shared::stream);
         let sender = stream.or_else(|| {
             // One that is not ready is still sending a body that its origin answered early.
             let ready = open.idle.iter().rposition(|(sender, _)| sender.is_ready())?;
@@ -150,16 +166,13 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connectio
         Some(Pooled { sender, home: self.clone(), reused: true, reusable: true })
     }
 
-    async fn start_http2(&self, io: Io) -> hyper::Result<Sender<B>> {
+    async fn start_http2(&self, io: Io, window: Window) -> hyper::Result<Sender<B>> {
         let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_stream_window_size(window.bytes())
             // Room for every stream's window, so that one agent's stalled reader cannot hold up another's.
-            .initial_connection_window_size(STREAM_WINDOW * (STREAMS_PER_CONNECTION as u32 + 1))
+            .initial_connection_window_size(window.bytes() * (STREAMS_PER_CONNECTION as u32 + 1))
             .max_frame_size(256 << 10)
             .max_header_list_size(RESPONSE_HEAD)
-            // A connection that died unnoticed would hang every request that shares it.
-            .timer(TokioTimer::new())
-            .keep_alive_interval(Duration::from_secs(300))
             .handshake(TokioIo::new(io))
             .await?;
         let origins_limit = Arc::new(AtomicUsize::new(STREAMS_PER_CONNECTION));
@@ -170,7 +183,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connectio
         }));
         let streams = Quota::default();
         let first = Sender::Http2 { sender: sender.clone(), _stream: streams.take_one(1), streams: streams.clone() };
-        self.open.lock().shared.push(Shared { sender, streams, origins_limit, used: Instant::now() });
+        self.open.lock().shared.push(Shared { sender, window, streams, origins_limit, idle_since: None });
         Ok(first)
     }
 }
@@ -186,7 +199,7 @@ async fn start_http1<B: Body<Data = Bytes, Error = BoxError> + Send + 'static>(i
 impl<B> Shared<B> {
     fn stream(&mut self) -> Option<Sender<B>> {
         let stream = self.streams.take_one(self.origins_limit.load(Relaxed).min(STREAMS_PER_CONNECTION))?;
-        self.used = Instant::now();
+        self.idle_since = None;
         Some(Sender::Http2 { sender: self.sender.clone(), streams: self.streams.clone(), _stream: Some(stream) })
     }
 }

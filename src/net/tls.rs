@@ -19,7 +19,8 @@ pub const HTTP1: &[u8] = b"http/1.1";
 /// How much rustls encrypts before it must write. Larger writes mean fewer system calls.
 pub const WRITE_BUFFER: usize = 256 << 10;
 
-/// rustls's own choices, with AES-128-GCM first because it is the fastest.
+/// rustls's own algorithms, the fastest first. A first key share that the origin lacks costs a round trip, and the
+/// post-quantum one brings a plain X25519 share along.
 fn provider() -> CryptoProvider {
     let mut provider = aws_lc_rs::default_provider();
     let fastest = [
@@ -28,6 +29,7 @@ fn provider() -> CryptoProvider {
         cipher_suite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
     ];
     provider.cipher_suites.sort_by_key(|suite| !fastest.contains(suite));
+    provider.kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
     provider
 }
 

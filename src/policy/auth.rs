@@ -29,7 +29,7 @@ pub enum Auth {
 
 impl Default for Auth {
     fn default() -> Self {
-        Self::Headers(vec![(http::header::AUTHORIZATION, Template(format!("Bearer {SECRET}")))])
+        Self::Headers(vec![(http::header::AUTHORIZATION, Template { pieces: vec!["Bearer ".into(), String::new()] })])
     }
 }
 
@@ -64,7 +64,8 @@ impl Auth {
             Self::Headers(headers) if headers.iter().any(|(name, _)| frames(name)) => {
                 Err("a header that frames the request cannot carry a credential")
             }
-            Self::Path(Template(path)) => {
+            Self::Path(template) => {
+                let path = template.to_string();
                 let valid = path.starts_with('/') && !path.ends_with('/') && !path.contains(['?', '#', ' ']);
                 let once = path.matches(SECRET).count() == 1;
                 (valid && once)
@@ -137,21 +138,24 @@ impl AuthVisitor {
 
 /// Text in which `{secret}` stands for the value.
 #[derive(Clone, Debug, Default)]
-pub struct Template(String);
+pub struct Template {
+    /// The text before, between and after each `{secret}`.
+    pieces: Vec<String>,
+}
 
 impl Template {
     pub fn holds_secret(&self) -> bool {
-        self.0.contains(SECRET)
+        self.pieces.len() > 1
     }
 
     pub fn fill(&self, value: &str) -> String {
-        self.0.replace(SECRET, value)
+        self.pieces.join(value)
     }
 
     /// For the `path` form: what follows the leading part, whatever the client put in the secret's place.
     pub fn path_below<'a>(&self, path: &'a str) -> &'a str {
         let below = || {
-            let (before, after) = self.0.split_once(SECRET)?;
+            let [before, after] = &self.pieces[..] else { return None };
             let (same_segment, later) = after.split_at(after.find('/').unwrap_or(after.len()));
             let rest = path.strip_prefix(before)?;
             let (token, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -168,7 +172,7 @@ impl FromStr for Template {
     fn from_str(text: &str) -> Result<Self, String> {
         only_field(text, SECRET)?;
         HeaderValue::from_str(text).map_err(|_| "a control character cannot be sent")?;
-        Ok(Self(text.into()))
+        Ok(Self { pieces: text.split(SECRET).map(String::from).collect() })
     }
 }
 
@@ -239,7 +243,7 @@ impl fmt::Display for Slot {
 
 impl fmt::Display for Template {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.fill(SECRET))
     }
 }
 

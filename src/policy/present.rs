@@ -7,7 +7,7 @@ use base64::prelude::*;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue};
 
-use super::subject::placeholders;
+use super::subject::{may_hold_placeholder, placeholders};
 use super::{Auth, Policy, Slot, Subject};
 
 /// Headers in which services commonly take a key.
@@ -38,8 +38,10 @@ impl Policy {
     /// Placeholders count in credential slots only. Anywhere else they are text.
     pub(super) fn presented(&self, path: &str, params: &[(Cow<str>, Cow<str>)], headers: &HeaderMap) -> Presented<'_> {
         let mut presented = Presented::Nothing;
-        let mut look_in = |text: &str, well_known: bool, is_slot: &dyn Fn(&Subject) -> bool| {
-            for id in text.contains("keyward_").then(|| placeholders(text)).into_iter().flatten() {
+        let mut look_in = |text: &[u8], header: &str, is_slot: &dyn Fn(&Subject) -> bool| {
+            let Some(text) = may_hold_placeholder(text).then(|| str::from_utf8(text).ok()).flatten() else { return };
+            let well_known = KEY_HEADERS.contains(&header);
+            for id in placeholders(text) {
                 match (self.subject(id), &presented) {
                     (None, _) if well_known => presented = Presented::Unknown(id.into()),
                     (Some(subject), _) if !well_known && !is_slot(subject) => {}
@@ -53,14 +55,14 @@ impl Policy {
         };
         for (name, value) in headers {
             let login = (name == AUTHORIZATION).then(|| basic_login(value)).flatten();
-            let text = login.as_deref().or_else(|| str::from_utf8(value.as_bytes()).ok()).unwrap_or_default();
+            let text = login.as_ref().map_or(value.as_bytes(), String::as_bytes);
             let is_slot = |subject: &Subject| subject.slots.contains(&Slot::Header(name.clone()));
-            look_in(text, KEY_HEADERS.contains(&name.as_str()), &is_slot);
+            look_in(text, name.as_str(), &is_slot);
         }
         for (name, value) in params {
-            look_in(value, false, &|subject| subject.slots.contains(&Slot::Query(name.to_string())));
+            look_in(value.as_bytes(), "", &|subject| subject.slots.contains(&Slot::Query(name.to_string())));
         }
-        look_in(path, false, &|subject| leads_path(subject, path));
+        look_in(path.as_bytes(), "", &|subject| leads_path(subject, path));
         presented
     }
 }

@@ -1,7 +1,8 @@
 //! A secret or a connection, compiled: something that an agent can use without holding it.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use memchr::memmem::Finder;
 use serde_json_path::JsonPath;
 
 use super::auth::{Auth, Slot};
@@ -76,6 +77,12 @@ impl Subject {
 
 pub fn placeholder(prefix: &str, id: &str) -> String {
     [prefix, PLACEHOLDER_START, id, PLACEHOLDER_END].concat()
+}
+
+/// A quick test that nearly every header fails.
+pub fn may_hold_placeholder(text: &[u8]) -> bool {
+    static START: LazyLock<Finder> = LazyLock::new(|| Finder::new(PLACEHOLDER_START));
+    text.len() > PLACEHOLDER_START.len() + PLACEHOLDER_END.len() && START.find(text).is_some()
 }
 
 /// The subject that each placeholder in `text` names.

@@ -25,10 +25,10 @@ use super::tunnel::{self, TLS_HANDSHAKE};
 use super::{headers, pipeline, websocket};
 use crate::clock;
 use crate::lease::Lease;
-use crate::net::{Origin, Scheme, Socket, tls};
+use crate::net::{Origin, Scheme, Socket, Window, tls};
 use crate::refusal::{Code, Refusal};
 
-const GLANCE: Duration = Duration::from_millis(250);
+const GLANCE: Duration = Duration::from_millis(100);
 const LONGEST_GLANCE: Duration = Duration::from_secs(8);
 /// For a connection without a lease, while there are too many of those.
 const CROWDED_PATIENCE: Duration = Duration::from_secs(1);
@@ -93,10 +93,10 @@ async fn serve_http1(link: &Arc<Link>, io: Peekable) -> Option<Peekable> {
     let mut io = wire.into_inner().io;
     io.put_back(&read_buf);
 
-    let (muted, takeover) = {
+    let (muted, hung_up, takeover) = {
         let mut state = link.state.lock();
         (state.parsing_http1, state.head) = (false, Vec::new());
-        (state.muted, state.takeover.take())
+        (state.muted, state.hung_up, state.takeover.take())
     };
     let refusal = match outcome {
         Ok(Ok(())) if takeover.is_some() => {
@@ -104,6 +104,8 @@ async fn serve_http1(link: &Arc<Link>, io: Peekable) -> Option<Peekable> {
             return Some(io);
         }
         Err(Lull::Idle) => return Some(io),
+        // Nobody is left to say goodbye to.
+        Ok(Ok(())) if hung_up => return None,
         Ok(Ok(())) => None,
         Ok(Err(error)) if error.is_parse_too_large() => Some(headers::too_large(limits)),
         Ok(Err(error)) if error.is_parse() => {
@@ -140,15 +142,16 @@ async fn close(mut io: Peekable, last_words: Vec<u8>) -> std::io::Result<()> {
 
 async fn serve_http2(link: &Arc<Link>, io: Peekable) -> Option<()> {
     let head_limit = u32::try_from(link.app().settings.limits.request_head.0).unwrap_or(u32::MAX);
+    let window = Window::for_lease_with(link.tunnel.get()?.lease.connections.used());
     let connection = http2::Builder::new(TokioExecutor::new())
         .auto_date_header(false)
         // Twice the limit, so that the usual offender gets a refusal that explains itself.
         .max_header_list_size(head_limit.saturating_mul(2))
         .max_concurrent_streams(256)
         .max_frame_size(256 << 10)
-        .initial_stream_window_size(4 << 20)
-        // Far more than one stream's, so that an upload to a slow origin does not hold up its neighbours.
-        .initial_connection_window_size(64 << 20)
+        .initial_stream_window_size(window.bytes())
+        // More than one stream's, so that an upload to a slow origin does not hold up its neighbours.
+        .initial_connection_window_size(4 * window.bytes())
         .serve_connection(TokioIo::new(Wire { io, link: link.clone() }), service_fn(|request| respond(link, request)));
     tokio::select! {
         biased;
@@ -178,7 +181,8 @@ pub async fn lull(link: &Link) -> Lull {
         if moved {
             quiet_since = now;
         }
-        if std::mem::replace(&mut requests, state.requests) != requests {
+        let began = std::mem::replace(&mut requests, state.requests) != requests;
+        if began {
             head_since = None;
         }
         let between = state.parsing_http1 && state.is_between_requests();
@@ -189,7 +193,7 @@ pub async fn lull(link: &Link) -> Lull {
         } else if between && !state.head.is_empty() && now - *head_since.get_or_insert(now) >= limits.head_timeout.0 {
             return Lull::SlowHead;
         }
-        pause = if between || moved && state.parsing_http1 { GLANCE } else { longest.min(pause * 2) };
+        pause = if between || (began && state.parsing_http1) { GLANCE } else { longest.min(pause * 2) };
     }
 }
 

@@ -140,6 +140,9 @@ fn scannable_codings(accepted: &HeaderValue) -> HeaderValue {
 
 /// `Alt-Svc` goes too, because it would send the client around the proxy.
 pub fn for_client(headers: &mut HeaderMap, is_websocket: bool) {
+    if !headers.keys().any(|name| is_hop_by_hop(name) || name == ALT_SVC) {
+        return;
+    }
     drop_nominated(headers);
     let chunked = headers.contains_key(TRANSFER_ENCODING);
     retain(headers, |name| {

@@ -60,6 +60,7 @@ pub struct State {
     pub muted: bool,
     /// The bytes of the request head that is arriving.
     pub head: Vec<u8>,
+    pub hung_up: bool,
     pub read: u64,
     pub written: u64,
 }
@@ -182,6 +183,7 @@ impl AsyncRead for Wire {
         let fresh = out.filled().get(before..).unwrap_or_default();
         let mut state = self.link.state.lock();
         state.read += fresh.len() as u64;
+        state.hung_up |= fresh.is_empty() && out.remaining() > 0;
         if state.parsing_http1 && state.in_flight == 0 {
             let room = self.link.app().settings.limits.request_head.0.saturating_sub(state.head.len());
             state.head.extend_from_slice(fresh.get(..room).unwrap_or(fresh));

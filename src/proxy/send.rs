@@ -11,7 +11,7 @@ use super::headers;
 use super::target::Target;
 use super::upload::{Attempt, Content, Upload};
 use crate::credential::Credential;
-use crate::net::{Pooled, Scheme};
+use crate::net::{Pooled, Scheme, Window};
 use crate::policy::Permit;
 use crate::refusal::{Code, Refusal};
 
@@ -26,13 +26,18 @@ pub async fn send(
 ) -> Result<(Response<Incoming>, Pooled<Attempt>), Refusal> {
     let (pool, to, method) = (&exchange.link.worker.pool, permit.destination(), &exchange.head.method);
     exchange.notes.lock().secret_version = credential.map(|credential| credential.version);
+    let window = Window::for_lease_with(exchange.caller.get().map_or(0, |caller| caller.lease().requests.used()));
     let upload = Upload::new(exchange, content);
     let (mut body, mut attempts) = (upload.attempt(), 0);
     while let Some(attempt) = body.take() {
         attempts += 1;
         let fresh = target.is_websocket || attempts > 2;
-        let mut connection =
-            if fresh { Box::pin(pool.dial(to, !target.is_websocket)).await? } else { pool.get(to).await? };
+
+        let mut connection = if fresh {
+            Box::pin(pool.dial(to, (!target.is_websocket).then_some(window))).await?
+        } else {
+            pool.get(to, window).await?
+        };
         let request = request(exchange, target, credential, attempt, connection.is_http2(), upload.is_empty())?;
         match connection.send(request).await {
             Ok(response) => {

@@ -61,7 +61,8 @@ impl Worker {
         audit: Arc<Queue>,
         stop: CancellationToken,
     ) -> Result<(Arc<Self>, JoinHandle<()>)> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        // Looking for new input less often lets more requests share each write to an origin.
+        let runtime = Builder::new_current_thread().enable_all().event_interval(255).build()?;
         let pool = Pool::new(shared.dialer.clone());
         let worker =
             Arc::new(Self { shared, runtime: runtime.handle().clone(), pool, audit, under_way: Mutex::default() });

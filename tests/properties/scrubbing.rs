@@ -61,7 +61,7 @@ fn compress(coding: Coding, parts: &[&[u8]]) -> Vec<u8> {
 
 /// What has come out after each chunk, and how the stream ended.
 fn sift(secret: &str, coding: Option<Coding>, body: &[u8], sizes: &[usize]) -> (Vec<Vec<u8>>, Result<(), Cut>) {
-    let mut sieve = Sieve::new(Arc::new(Scrubber::new(secret, &[]).unwrap()), coding);
+    let mut sieve = Sieve::new(Arc::new(Scrubber::new(secret, &[])), coding);
     let (mut rest, mut steps) = (Bytes::copy_from_slice(body), Vec::new());
     let mut run = || {
         for size in sizes.iter().cycle() {
@@ -140,7 +140,7 @@ proptest! {
 fn a_large_compressed_body_is_decoded_a_piece_at_a_time() {
     for coding in [Coding::Gzip, Coding::Brotli, Coding::Zstd] {
         let body = compress(coding, &[&vec![b'a'; 4 << 20], b"sk-secret-value"]);
-        let mut sieve = Sieve::new(Arc::new(Scrubber::new("sk-secret-value", &[]).unwrap()), Some(coding));
+        let mut sieve = Sieve::new(Arc::new(Scrubber::new("sk-secret-value", &[])), Some(coding));
         sieve.push(body.into()).unwrap();
         let turns = std::iter::from_fn(|| sieve.is_busy().then(|| sieve.work())).collect::<Vec<_>>();
         assert!(turns.len() >= 16 && turns.last() == Some(&Err(Cut::Secret)), "{coding:?}: {turns:?}");

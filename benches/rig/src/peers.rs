@@ -134,6 +134,7 @@ fn squid_config(stage: &Stage, port: u16) -> Result<String> {
          request_header_add Authorization \"Bearer {SECRET}\" all
          http_access allow all
          cache deny all
+         server_pconn_for_nonretriable allow all
          read_ahead_gap 256 KB
          buffered_logs on
          access_log stdio:{certificates}/access.log

@@ -70,7 +70,7 @@ pub fn all() -> Vec<Workload> {
         new("events", "Events on 1,000 streams, ten a second each", Events, 1000, Call::get("/v1/backend/events"), PerCpuSecond, &[Keyward, Squid, Nginx, Relay]),
         new("websocket", "WebSocket echoes, 32 connections", WebSocket, 32, Call::get("/v1/backend/echo"), PerCpuSecond, &[Keyward, Nginx, Relay]),
         new("refusals", "Refusals, 32 connections", KeepAlive, 32, Call { status: 403, ..Call::get("/v1/kind4/x") }, PerCpuSecond, &[Keyward]),
-        new("hosts", "New connections to 2,000 hosts", Connect(2000), 32, small(), PerCpuSecond, &[Keyward]),
+        new("hosts", "New connections, each to a host not seen before", Connect(1 << 30), 32, small(), PerCpuSecond, &[Keyward]),
         new("far-download", "HTTP/2 download, origin 50 ms away", FarOrigin, 1, Call::get("/v1/files/binary"), MibPerSecond, &[Keyward, Hudsucker, Relay]),
         new("far-upload", "HTTP/2 upload, client 50 ms away", FarClient, 1, upload, MibPerSecond, &[Keyward, Hudsucker]),
     ]

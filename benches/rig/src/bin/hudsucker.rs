@@ -37,8 +37,11 @@ impl HttpHandler for Inject {
     }
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> anyhow::Result<()> {
+fn main() -> anyhow::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().event_interval(255).build()?.block_on(serve())
+}
+
+async fn serve() -> anyhow::Result<()> {
     let [_, port, stage, credential] = &std::env::args().collect::<Vec<_>>()[..] else {
         anyhow::bail!("three arguments")
     };
