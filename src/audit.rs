@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use serde::Serialize;
 
 use crate::home::{Home, PRIVATE};
 use crate::policy::Action;
@@ -39,7 +40,7 @@ macro_rules! record {
                 serde_json::to_writer(&mut *line, &self.time)?;
                 $(
                     line.extend_from_slice(concat!(",\"", $name, "\":").as_bytes());
-                    serde_json::to_writer(&mut *line, &self.$field)?;
+                    Field::write(&self.$field, line)?;
                 )+
                 line.extend_from_slice(b"}\n");
                 Ok(())
@@ -71,6 +72,36 @@ record! {
     bytes_down as "bytesDown": u64,
     duration_ms as "durationMs": u64,
     scrubbed as "scrubbed": usize,
+}
+
+trait Field: Serialize {
+    fn write(&self, line: &mut Vec<u8>) -> serde_json::Result<()> {
+        serde_json::to_writer(line, self)
+    }
+}
+
+impl Field for u64 {}
+impl Field for usize {}
+impl Field for Action {}
+impl Field for Option<i64> {}
+impl Field for Option<u16> {}
+impl Field for Option<&BTreeMap<String, String>> {}
+
+impl Field for Option<&str> {
+    fn write(&self, line: &mut Vec<u8>) -> serde_json::Result<()> {
+        // Without an early exit this test is vectorised, and nearly all text passes it.
+        let is_plain =
+            |text: &&str| !text.bytes().fold(false, |odd, byte| odd | (byte < b' ') | (byte == b'"') | (byte == b'\\'));
+        let Some(plain) = self.filter(is_plain) else { return serde_json::to_writer(line, self) };
+        [b"\"", plain.as_bytes(), b"\""].iter().for_each(|part| line.extend_from_slice(part));
+        Ok(())
+    }
+}
+
+impl Field for &str {
+    fn write(&self, line: &mut Vec<u8>) -> serde_json::Result<()> {
+        Some(*self).write(line)
+    }
 }
 
 pub struct Audit {

@@ -92,7 +92,7 @@ impl<'p, 'f> Decision<'p, 'f> {
         if !policy.has_agent(agent) {
             return Err(self.denied(format_args!("the agent {agent} no longer exists")));
         }
-        let params: Params = params(query.as_bytes()).collect();
+        let params: Params = if query.is_empty() { Vec::new() } else { params(query.as_bytes()).collect() };
         let methods = self.methods(&params)?;
         let presented = self.presented(&params)?;
         let connection = self.connection(presented)?;
@@ -147,19 +147,16 @@ impl<'p, 'f> Decision<'p, 'f> {
         let lower = method.bytes().any(|byte| byte.is_ascii_lowercase());
         let mut methods: Methods = smallvec![if lower { method.to_ascii_uppercase().into() } else { method.into() }];
 
-        let in_headers =
-            headers.iter().filter(|(name, _)| OVERRIDE_HEADERS.iter().any(|known| same_header(name.as_str(), known)));
-        let in_query = params.iter().filter(|(name, _)| same_param(name, OVERRIDE_PARAM)).map(|(_, value)| &**value);
-        let in_form = form.into_iter().flatten().filter(|(name, _)| name == OVERRIDE_PARAM).map(|(_, value)| &**value);
-        let overrides = in_headers.map(|(_, value)| value.to_str().unwrap_or_default()).chain(in_query).chain(in_form);
-        for name in overrides.flat_map(|list| list.split(',')).map(str::trim) {
-            if methods.len() == MOST_METHODS
-                || name.is_empty()
-                || !name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
-            {
-                return Err(Refusal::bad_request("its method override cannot be read"));
+        for (name, value) in headers {
+            if OVERRIDE_HEADERS.iter().any(|known| same_header(name.as_str(), known)) {
+                add_overrides(&mut methods, value.to_str().unwrap_or_default())?;
             }
-            methods.push(name.to_ascii_uppercase().into());
+        }
+        for (_, value) in params.iter().filter(|(name, _)| same_param(name, OVERRIDE_PARAM)) {
+            add_overrides(&mut methods, value)?;
+        }
+        for (_, value) in form.into_iter().flatten().filter(|(name, _)| name == OVERRIDE_PARAM) {
+            add_overrides(&mut methods, value)?;
         }
         if methods.iter().any(|method| method == "TRACE" || method == "TRACK") {
             return Err(self.denied("TRACE would echo the request's credential"));
@@ -183,10 +180,11 @@ impl<'p, 'f> Decision<'p, 'f> {
             let chosen = presented.map(|subject| (subject.id == connection.id, subject.secret == connection.secret));
             (chosen, self.may_use(connection))
         };
-        let candidates =
-            || self.policy.connections_at(self.facts.origin).filter(|subject| subject.is_granted_to(self.facts.agent));
-        let Some(best) = candidates().max_by_key(|connection| fit(connection)) else { return Ok(None) };
-        match candidates().find(|other| other.id != best.id && fit(other) == fit(best)) {
+        let mut candidates = SmallVec::<[_; 2]>::new();
+        self.policy.connections_at(self.facts.origin).for_each(|connection| candidates.push(connection));
+        candidates.retain(|connection| connection.is_granted_to(self.facts.agent));
+        let Some(best) = candidates.iter().copied().max_by_key(|connection| fit(connection)) else { return Ok(None) };
+        match candidates.iter().find(|other| other.id != best.id && fit(other) == fit(best)) {
             Some(other) if presented.is_some() || self.may_use(best) => Err(self.denied(format_args!(
                 "both {} and {} cover this host; send the placeholder of one",
                 other.id, best.id
@@ -384,8 +382,22 @@ impl<'p, 'f> Decision<'p, 'f> {
     }
 }
 
+fn add_overrides(methods: &mut Methods, list: &str) -> Result<(), Refusal> {
+    for name in list.split(',').map(str::trim) {
+        let is_word = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+        if !is_word || methods.len() == MOST_METHODS {
+            return Err(Refusal::bad_request("its method override cannot be read"));
+        }
+        methods.push(name.to_ascii_uppercase().into());
+    }
+    Ok(())
+}
+
 /// The first route that covers the request. The readings of its path, in either letter case, must agree on it.
 fn choose_route<'a>(service: &'a Connection, origin: &Origin, paths: &[Reading]) -> Result<&'a Arc<Route>, Refusal> {
+    if service.routes.is_empty() {
+        return Ok(&service.main_route);
+    }
     let mut chosen = paths.iter().flat_map(|path| [(path, false), (path, true)]).map(|(path, ignore_case)| {
         let covers = |route: &&Arc<Route>| {
             any_or_all(&route.hosts, |host| host.covers(origin))

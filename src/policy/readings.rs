@@ -55,7 +55,7 @@ pub fn fold(text: &[u8]) -> Option<Vec<u8>> {
 
 pub fn readings(path: &str, slash_is_data: bool) -> Result<Readings<'_>, &'static str> {
     let path = path.as_bytes();
-    if !path.iter().any(|byte| b"%;\\".contains(byte)) && !path.windows(2).any(|pair| pair == b"//") {
+    if memchr::memchr3(b'%', b';', b'\\', path).is_none() && !path.windows(2).any(|pair| pair == b"//") {
         refuse_dot_segments(path)?;
         return Ok(smallvec![Reading::new(without_final_slashes(path).into())]);
     }

@@ -104,12 +104,12 @@ impl Rules {
             return Err(TOO_MANY_CASES);
         }
         let mut judge_with = |values: &[Value], params: &[&str]| {
-            for (method, path) in
-                question.methods.iter().flat_map(|method| question.paths.iter().map(move |path| (method, path)))
-            {
-                let rule = self.first(&Case { origin: question.origin, method, path, values, params });
-                if !deciding.iter().any(|known| Arc::ptr_eq(known, rule)) {
-                    deciding.push(rule);
+            for method in question.methods {
+                for path in question.paths {
+                    let rule = self.first(&Case { origin: question.origin, method, path, values, params });
+                    if !deciding.iter().any(|known| Arc::ptr_eq(known, rule)) {
+                        deciding.push(rule);
+                    }
                 }
             }
         };

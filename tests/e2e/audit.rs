@@ -111,3 +111,14 @@ async fn requests_are_refused_while_the_log_cannot_be_written() {
     keyward.agent.get("/later").await.refused(503, "unavailable");
     assert!(!origin.targets().contains(&"/later".into()));
 }
+
+#[tokio::test]
+async fn text_that_needs_escaping_stays_inside_its_field() {
+    let origin = Origin::start().await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+    let conversation = "a\"b\\c\nd é";
+    let mut wire = keyward.lease(json!({"agent": "default", "conversationId": conversation})).await.wire().await;
+    wire.request(r#"GET /a"b\c"#, &[]).await;
+    wire.reply().await.ok();
+    assert_eq!(keyward.record(r#"/a"b\c"#).await["conversationId"], conversation);
+}
