@@ -3,17 +3,20 @@
 mod approvals;
 mod auth;
 mod error;
+mod events;
 mod leases;
+mod routes;
 mod secrets;
+mod server;
+mod tokens;
 
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, Request};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
 use axum::{Json, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -23,11 +26,11 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-pub use auth::owner_token;
+pub(crate) use auth::owner_token;
+pub use routes::{Route, routes};
 
 use self::error::ApiError;
 use crate::app::App;
-use crate::crypto::sha256;
 use crate::net::{Acceptor, Io};
 use crate::quota::Quota;
 use crate::settings::Limits;
@@ -36,35 +39,23 @@ const MOST_CONNECTIONS: usize = 1024;
 
 type Answer<T = Value> = Result<Json<T>, ApiError>;
 
-pub fn router(app: Arc<App>, owner_tokens: &[&str]) -> Router {
-    let owners: Arc<[_]> = owner_tokens.iter().map(sha256).collect();
-    Router::new()
-        .route("/status", get(status))
-        .route("/secrets", get(secrets::list).post(secrets::set))
-        .route("/secrets/{key}", delete(secrets::remove))
-        .route("/leases", post(leases::issue))
-        .route("/leases/{id}", delete(leases::revoke))
-        .route("/approvals", get(approvals::list))
-        .route("/approvals/{id}", get(approvals::show).post(approvals::answer))
+pub(crate) fn router(app: Arc<App>) -> Router {
+    let add = |router: Router<_>, Route { path, roles, handler, .. }| match roles {
+        Some(roles) => router.route(path, handler.route_layer(from_fn_with_state((app.clone(), roles), auth::admit))),
+        None => router.route(path, handler),
+    };
+    routes()
+        .into_iter()
+        .fold(Router::new(), add)
         .fallback(async || ApiError::not_found("There is no such route."))
-        .layer(from_fn(run_to_the_end))
-        .layer(from_fn_with_state(owners, auth::require_owner))
-        .route("/healthz", get(async || ok()))
-        .route("/ca.pem", get(async |State(app): State<Arc<App>>| app.authority.pem().to_owned()))
         .method_not_allowed_fallback(async || ApiError::wrong_method())
+        .layer(from_fn(run_to_the_end))
         .layer(DefaultBodyLimit::max(app.settings.limits.admin_request.0))
         .with_state(app)
 }
 
 fn ok() -> Json<Value> {
     Json(json!({ "ok": true }))
-}
-
-async fn status(State(app): State<Arc<App>>) -> Json<Value> {
-    let error = app.policy.error().map(|problem| problem.to_string());
-    Json(
-        json!({ "version": env!("CARGO_PKG_VERSION"), "policyVersion": app.policy.current().version, "policyError": error }),
-    )
 }
 
 /// A caller that hangs up must not leave a write in the store but not in force.
@@ -75,7 +66,7 @@ async fn run_to_the_end(request: Request, next: Next) -> Response {
 }
 
 /// Ends only if the listener dies.
-pub async fn serve(
+pub(crate) async fn serve(
     socket: TcpListener,
     tls: Option<Arc<ServerConfig>>,
     router: Router,

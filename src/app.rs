@@ -7,16 +7,20 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rustls::pki_types::CertificateDer;
+use serde_json::json;
 use zeroize::Zeroizing;
 
 use crate::approval::{Approvals, Spooler};
 use crate::credential::Vault;
+use crate::events::Events;
 use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
 use crate::lease::Leases;
 use crate::net::{Authority, StoredAuthority, tls};
 use crate::policy::{LivePolicy, Policy};
 use crate::settings::Settings;
 use crate::store::Store;
+use crate::suspension::Suspensions;
+use crate::token::Tokens;
 
 const AUTHORITY: &str = "certificate authority";
 
@@ -25,9 +29,12 @@ pub struct App {
     pub settings: Settings,
     pub policy: LivePolicy,
     pub authority: Authority,
-    pub vault: Vault,
+    pub vault: Arc<Vault>,
+    pub tokens: Tokens,
+    pub suspensions: Suspensions,
+    pub events: Events,
     pub leases: Leases,
-    pub approvals: Approvals,
+    pub approvals: Arc<Approvals>,
     pub spooler: Spooler,
     _lock: HomeLock,
 }
@@ -36,12 +43,17 @@ impl App {
     pub async fn open(home: Home, lock: HomeLock, settings: Settings) -> Result<Arc<Self>> {
         let policy = LivePolicy::load(home.root(), settings.limits.policy)?;
         let store = Arc::new(Store::open(&home).await?);
+        let (leases, events) = (Leases::load(store.clone()).await?, Events::default());
+        let spooler = Spooler::new(home.state("bodies"), settings.limits);
         let app = Self {
             authority: authority(&home, &store).await?,
-            vault: Vault::load(store.clone()).await?,
-            leases: Leases::load(store.clone()).await?,
-            approvals: Approvals::new(&settings.approvals, settings.limits.open_questions),
-            spooler: Spooler::new(home.state(""), settings.limits),
+            vault: Vault::load(store.clone()).await?.into(),
+            tokens: Tokens::load(store.clone()).await?,
+            suspensions: Suspensions::load(store.clone()).await?,
+            approvals: Approvals::load(store, &settings, &leases, &spooler, events.clone()).await?,
+            leases,
+            spooler,
+            events,
             policy,
             home,
             settings,
@@ -90,12 +102,17 @@ impl App {
 
     /// Never ends.
     pub async fn keep_tidy(&self) {
+        let mut version = self.policy.current().version.clone();
         for second in (0..600).cycle() {
-            self.approvals.sweep();
-            if second == 0
-                && let Err(error) = self.leases.forget_expired().await
-            {
-                tracing::warn!("cannot forget expired leases: {error:#}");
+            let mut tidied = self.approvals.expire().await;
+            if second == 0 {
+                tidied = tidied.and(self.leases.forget_expired().await).and(self.approvals.ledger.forget_old().await);
+            }
+            if let Err(error) = tidied {
+                tracing::warn!("cannot tidy the store: {error:#}");
+            }
+            if std::mem::replace(&mut version, self.policy.current().version.clone()) != version {
+                self.events.announce("policy.loaded", None, || json!({ "policyVersion": version }));
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }

@@ -1,234 +1,279 @@
-//! Questions for people. Every change of a question's state is one step under one lock, so that a yes, a no and the
-//! clock can race and still leave one outcome.
+//! Questions for people. Changes take turns, one at a time, so that a yes, a no, the clock and a departing client can
+//! race and still leave one outcome.
 
+mod ledger;
+mod question;
+mod releases;
 mod spool;
+pub mod webhook;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use foldhash::HashMap;
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use futures_util::future::select_all;
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout_at};
 
+pub use question::{Answerer, Lasts, Question, Reply, Shown, Status};
 pub use spool::{Spool, Spooler};
 
+use self::ledger::{Change, Ledger};
+use self::question::{Answer, Asked, Decision, State};
+use self::releases::Release;
 use crate::clock;
+use crate::config::Span;
 use crate::crypto::new_id;
-use crate::lease::Lease;
-use crate::policy::Reason;
-use crate::quota::{Claim, Quota};
+use crate::events::Events;
+use crate::lease::{Lease, Leases};
+use crate::policy::{Email, Reason, ReasonKind};
 use crate::refusal::{Code, Refusal};
-use crate::settings;
+use crate::settings::Settings;
+use crate::store::Store;
+use crate::text::excerpt;
 
-const NO_IS_REMEMBERED: i64 = 60_000;
-
-/// What a person is asked.
-#[derive(Debug)]
-pub struct Request {
-    /// Equal for requests that are retries of one another.
-    pub fingerprint: String,
-    pub lease: Arc<Lease>,
-    pub subject: Option<Arc<str>>,
-    pub method: String,
-    pub url: String,
-    pub headers: Vec<(String, String)>,
-    pub summary: String,
-    pub reasons: Vec<Reason>,
-}
-
-#[derive(Debug)]
-pub struct Question {
-    pub id: String,
-    pub request: Request,
-    pub created_at: i64,
-    pub expires_at: i64,
-    state: watch::Sender<State>,
-}
-
-#[derive(Debug)]
-enum State {
-    Pending {
-        _slot: Claim,
-    },
-    Answered(Answer),
-    /// The yes has sent its request.
-    Spent(Answer),
-    Expired,
-}
-
-#[derive(Clone, Debug)]
-pub struct Answer {
-    pub decision: Decision,
-    pub by: String,
-    pub note: Option<String>,
-    pub at: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Decision {
-    Allow,
-    Deny,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Pending,
-    Allowed,
-    Denied,
-    Expired,
-}
-
-/// Leave for one request.
-pub struct Yes {
-    pub by: String,
-    pub reasons: Vec<Reason>,
-}
-
-impl Question {
-    pub fn status(&self) -> Status {
-        match &*self.state.borrow() {
-            State::Pending { .. } if self.is_open(clock::now()) => Status::Pending,
-            State::Pending { .. } | State::Expired => Status::Expired,
-            State::Answered(Answer { decision: Decision::Deny, .. }) => Status::Denied,
-            State::Answered(_) | State::Spent(_) => Status::Allowed,
-        }
-    }
-
-    pub fn answered(&self) -> Option<Answer> {
-        match &*self.state.borrow() {
-            State::Answered(answer) | State::Spent(answer) => Some(answer.clone()),
-            State::Pending { .. } | State::Expired => None,
-        }
-    }
-
-    /// Whether the question was still waiting for one.
-    pub fn answer(&self, answer: Answer) -> bool {
-        self.change(|state| {
-            (matches!(state, State::Pending { .. }) && self.is_open(answer.at)).then_some(State::Answered(answer))
-        })
-    }
-
-    fn is_open(&self, now: i64) -> bool {
-        now < self.expires_at && self.request.lease.is_live(now)
-    }
-
-    /// Whether an identical request belongs to this question, and not to a new one.
-    fn takes_retries(&self, now: i64) -> bool {
-        match &*self.state.borrow() {
-            State::Answered(Answer { decision: Decision::Deny, at, .. }) => now < at + NO_IS_REMEMBERED,
-            State::Pending { .. } | State::Answered(_) => self.is_open(now),
-            State::Spent(_) | State::Expired => false,
-        }
-    }
-
-    fn change(&self, next: impl FnOnce(&State) -> Option<State>) -> bool {
-        self.state.send_if_modified(|state| next(state).map(|next| *state = next).is_some())
-    }
-
-    /// Waits for the answer. `None` if another request used the yes, or the question expired.
-    async fn outcome(&self) -> Option<Result<Yes, Refusal>> {
-        self.state.subscribe().wait_for(|state| !matches!(state, State::Pending { .. })).await.ok()?;
-        let answer = self.answered()?;
-        if answer.decision == Decision::Deny {
-            let note = answer.note.map(|note| format!(" Their note: {note}")).unwrap_or_default();
-            let refusal =
-                Refusal::new(Code::ApprovalDenied, format!("A person refused this request; do not retry it.{note}"));
-            return Some(Err(refusal.with_approval(&self.id)));
-        }
-        let spent = self.change(|state| matches!(state, State::Answered(_)).then(|| State::Spent(answer.clone())));
-        spent.then(|| Ok(Yes { by: answer.by, reasons: self.request.reasons.clone() }))
-    }
-}
+/// Keyward is not told when a conversation ends.
+const LONGEST_CONVERSATION: Span = Span::seconds(30 * 86_400);
 
 pub struct Approvals {
-    hold: Duration,
-    expire: i64,
+    pub ledger: Ledger,
+    hold: Span,
+    expire: Span,
     open_limit: usize,
-    book: Mutex<Book>,
+    turn: tokio::sync::Mutex<()>,
+    runtime: Handle,
 }
 
+/// A request that needs a yes for each of its reasons.
+pub struct Parked {
+    pub shown: Shown,
+    pub lease: Arc<Lease>,
+    pub reasons: Vec<Reason>,
+    pub body: Option<Arc<Spool>>,
+}
+
+/// The reasons that have had a yes for this one request. If there are none, a standing yes may have come.
 #[derive(Default)]
-struct Book {
-    by_id: HashMap<String, Arc<Question>>,
-    by_fingerprint: HashMap<String, Arc<Question>>,
-    open_by_lease: HashMap<String, Quota>,
+pub struct Yes {
+    pub by: Vec<String>,
+    pub reasons: Vec<Reason>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AnswerError {
+    #[error("This question can be answered only by: {0}.")]
+    NotEntitled(String),
+    #[error("This question has been answered already, or has expired.")]
+    Closed,
+    #[error("This question has a gate for one use, which a yes cannot outlast.")]
+    CannotLast,
+    #[error(transparent)]
+    Store(#[from] anyhow::Error),
+}
+
+enum Step {
+    Go(Yes),
+    Wait(Vec<Arc<Question>>),
 }
 
 impl Approvals {
-    pub fn new(settings: &settings::Approvals, open_limit: usize) -> Self {
-        Self { hold: settings.hold.0, expire: settings.expire.millis(), open_limit, book: Mutex::default() }
+    pub async fn load(
+        store: Arc<Store>,
+        settings: &Settings,
+        leases: &Leases,
+        spooler: &Spooler,
+        events: Events,
+    ) -> anyhow::Result<Arc<Self>> {
+        let approvals = &settings.approvals;
+        let ledger = Ledger::load(store, leases, spooler, events, approvals.webhook.is_some()).await?;
+        let (hold, expire, open_limit) = (approvals.hold, approvals.expire, settings.limits.open_questions);
+        Ok(Arc::new(Self { ledger, hold, expire, open_limit, turn: Default::default(), runtime: Handle::current() }))
     }
 
-    /// Parks a request until a person answers or `hold` is over. The question outlives the wait.
-    pub async fn ask(&self, request: impl Fn() -> Request) -> Result<Yes, Refusal> {
-        let deadline = tokio::time::Instant::now() + self.hold;
+    /// Parks a request until people have answered or `hold` is over. Its questions outlive the wait.
+    pub async fn ask(self: &Arc<Self>, parked: Parked) -> Result<Yes, Refusal> {
+        let (parked, deadline) = (Arc::new(parked), Instant::now() + self.hold.0);
         loop {
-            let question = self.join_or_open(request())?;
-            match tokio::time::timeout_at(deadline, question.outcome()).await {
-                Ok(Some(outcome)) => return outcome,
-                Ok(None) => {}
-                Err(_) => {
-                    let message = format!(
-                        "This request waits for a person (`keyward approve {}`), and nothing was sent. Retry it unchanged: it goes through once approved.",
-                        question.id
-                    );
-                    return Err(Refusal::new(Code::ApprovalPending, message)
-                        .with_approval(&question.id)
-                        .retry_after(1));
-                }
+            // In a task of its own, because a client that leaves must not cut a change short.
+            let (approvals, request) = (self.clone(), parked.clone());
+            let step = self.runtime.spawn(async move { approvals.step(&request).await }).await;
+            let pending = match step.map_err(|error| unavailable(error.into()))?? {
+                Step::Go(yes) => return Ok(yes),
+                Step::Wait(pending) => pending,
+            };
+            if timeout_at(deadline, select_all(pending.iter().map(|question| Box::pin(question.settled()))))
+                .await
+                .is_err()
+            {
+                let id = pending.first().map_or("", |question| &question.asked.id);
+                let message = format!(
+                    "This request waits for a person (`keyward approve {id}`), and nothing was sent. Retry it unchanged: it goes through once approved."
+                );
+                return Err(Refusal::new(Code::ApprovalPending, message).with_approval(id).retry_after(1));
             }
         }
     }
 
-    fn join_or_open(&self, request: Request) -> Result<Arc<Question>, Refusal> {
-        let (mut book, now) = (self.book.lock(), clock::now());
-        if let Some(known) = book.by_fingerprint.get(&request.fingerprint).filter(|known| known.takes_retries(now)) {
-            return Ok(known.clone());
+    /// Opens the questions that are missing, or spends the yeses once all are in. Spending one sooner would lose it
+    /// while another is awaited.
+    async fn step(&self, parked: &Parked) -> Result<Step, Refusal> {
+        let _turn = self.turn.lock().await;
+        let (mut questions, mut unasked, mut yes) = (Vec::<Arc<Question>>::new(), Vec::new(), Yes::default());
+        for reason in
+            parked.reasons.iter().filter(|reason| self.ledger.releases.covering(&parked.lease.terms, reason).is_none())
+        {
+            yes.reasons.push(reason.clone());
+            match self.ledger.find(&parked.shown.identity, reason) {
+                Some(known) if questions.iter().any(|question| Arc::ptr_eq(question, &known)) => {}
+                Some(known) => questions.push(known),
+                None => unasked.push(reason.clone()),
+            }
         }
-        let _slot =
-            book.open_by_lease.entry(request.lease.id.clone()).or_default().take_one(self.open_limit).ok_or_else(
-                || {
-                    let message = format!(
-                        "This lease has {} questions open (`limits.open_questions`). Retry when some are answered.",
-                        self.open_limit
-                    );
-                    Refusal::new(Code::RateLimited, message).retry_after(30)
-                },
-            )?;
-        let state = watch::Sender::new(State::Pending { _slot });
-        let question =
-            Arc::new(Question { id: new_id("ask"), request, created_at: now, expires_at: now + self.expire, state });
-        book.by_id.insert(question.id.clone(), question.clone());
-        book.by_fingerprint.insert(question.request.fingerprint.clone(), question.clone());
-        drop(book);
-        let Request { lease, method, url, .. } = &question.request;
-        let shown = crate::text::excerpt(url.split('?').next().unwrap_or(url), 200);
-        tracing::info!("{} asks to {method} {shown}; answer with `keyward approve {}`", lease.terms.agent, question.id);
+        let (mut pending, mut spending) = (Vec::new(), Change::default());
+        for question in questions {
+            let state = question.state.borrow().clone();
+            match state {
+                State::Denied(answer) => return Err(denied(&question, answer)),
+                State::Allowed(answer) => {
+                    yes.by.push(answer.by.clone());
+                    spending.states.push((question, State::Spent(answer)));
+                }
+                _ => pending.push(question),
+            }
+        }
+        for (approvers, reasons) in question::group(unasked) {
+            pending.push(self.open(parked, approvers, reasons).await?);
+        }
+        if !pending.is_empty() {
+            return Ok(Step::Wait(pending));
+        }
+        self.ledger.commit(spending).await.map_err(unavailable)?;
+        Ok(Step::Go(yes))
+    }
+
+    async fn open(
+        &self,
+        parked: &Parked,
+        approvers: Vec<Email>,
+        reasons: Vec<Reason>,
+    ) -> Result<Arc<Question>, Refusal> {
+        let (Parked { shown, lease, body, .. }, now, limit) = (parked, clock::now(), self.open_limit);
+        lease.check_live(now)?;
+        let slot = self.ledger.take_slot(lease, limit).ok_or_else(|| {
+            let message = format!(
+                "This lease has {limit} questions open (`limits.open_questions`). Retry when some are answered."
+            );
+            Refusal::new(Code::RateLimited, message).retry_after(30)
+        })?;
+        let asked = Asked {
+            id: new_id("ask"),
+            request: shown.clone(),
+            lease_id: lease.id.clone(),
+            terms: lease.terms.clone(),
+            reasons,
+            approvers,
+            created_at: now,
+            expires_at: now + self.expire.millis(),
+        };
+        let question = Ledger::question(asked, lease.clone(), State::Pending, body.clone(), Some(slot));
+        self.ledger
+            .commit(Change { states: vec![(question.clone(), State::Pending)], releases: Vec::new() })
+            .await
+            .map_err(unavailable)?;
+        let url = excerpt(shown.url.split('?').next().unwrap_or_default(), 200);
+        tracing::info!(
+            "{} asks to {} {url}; answer with `keyward approve {}`",
+            lease.terms.agent,
+            shown.method,
+            question.asked.id
+        );
         Ok(question)
     }
 
-    pub fn get(&self, id: &str) -> Option<Arc<Question>> {
-        self.book.lock().by_id.get(id).cloned()
-    }
-
-    /// The oldest first.
-    pub fn list(&self) -> Vec<Arc<Question>> {
-        let mut questions: Vec<_> = self.book.lock().by_id.values().cloned().collect();
-        questions.sort_by_key(|question| question.created_at);
-        questions
-    }
-
-    /// Closes the questions whose time or lease has ended, and forgets old ones.
-    pub fn sweep(&self) {
-        let (mut book, now) = (self.book.lock(), clock::now());
-        for question in book.by_id.values().filter(|question| !question.is_open(now)) {
-            question.change(|state| matches!(state, State::Pending { .. }).then_some(State::Expired));
+    /// The caller must run this to its end.
+    pub async fn answer(&self, question: &Arc<Question>, who: &Answerer, reply: Reply) -> Result<(), AnswerError> {
+        let (_turn, asked) = (self.turn.lock().await, &question.asked);
+        if !question.may_be_answered_by(who, reply.decision) {
+            let named: Vec<_> = asked.approvers.iter().map(Email::to_string).collect();
+            return Err(AnswerError::NotEntitled(if named.is_empty() { "an owner".into() } else { named.join(", ") }));
         }
-        book.by_id.retain(|_, question| now < question.expires_at + self.expire);
-        book.by_fingerprint.retain(|_, question| question.takes_retries(now));
-        book.open_by_lease.retain(|_, open| open.used() > 0);
+        if question.status() != Status::Pending {
+            return Err(AnswerError::Closed);
+        }
+        let by = who.person.as_ref().map_or(who.otherwise.into(), Email::to_string);
+        let answer = Answer { by, note: reply.note.map(|note| excerpt(&note, 1000)), at: clock::now() };
+        let change = match reply.decision {
+            Decision::Deny => Change { states: vec![(question.clone(), State::Denied(answer))], releases: Vec::new() },
+            Decision::Allow => self.allow(question, answer, reply.lasts)?,
+        };
+        Ok(self.ledger.commit(change).await?)
     }
+
+    fn allow(&self, question: &Arc<Question>, answer: Answer, lasts: Option<Lasts>) -> Result<Change, AnswerError> {
+        let Asked { terms, request, reasons, .. } = &question.asked;
+        let mut releases = Vec::new();
+        for reason in reasons {
+            let is_lasting_gate = reason.kind == ReasonKind::Gate && reason.longer_yes_covers.is_some();
+            let time = match lasts.unwrap_or(if is_lasting_gate { Lasts::Conversation } else { Lasts::Use }) {
+                Lasts::Use => continue,
+                Lasts::Conversation => LONGEST_CONVERSATION,
+                Lasts::For(time) => time,
+            };
+            let standing = self.ledger.releases.covering(terms, reason);
+            releases.push(Release {
+                // One reason has one standing yes, or revoking the one that is listed would leave another.
+                id: standing.map_or_else(|| new_id("release"), |release| release.id),
+                agent: terms.agent.clone(),
+                conversation_id: terms.conversation_id.clone(),
+                subject: request.subject.clone(),
+                reason_key: reason.key.clone(),
+                covers: reason.longer_yes_covers.clone().ok_or(AnswerError::CannotLast)?,
+                approved_by: answer.by.clone(),
+                created_at: answer.at,
+                expires_at: answer.at + time.millis().min(LONGEST_CONVERSATION.millis()),
+            });
+        }
+
+        // Requests that standing yeses cover go by those, so their questions have nothing left to spend.
+        let is_covered = |other: &Question| {
+            let stands = |reason: &Reason| {
+                releases.iter().any(|new| new.reason_key == reason.key)
+                    || self.ledger.releases.covering(terms, reason).is_some()
+            };
+            (&other.asked.terms.agent, &other.asked.terms.conversation_id) == (&terms.agent, &terms.conversation_id)
+                && other.status() == Status::Pending
+                && other.asked.reasons.iter().all(stands)
+        };
+        let covered = if releases.is_empty() { Vec::new() } else { self.ledger.list(is_covered) };
+        let mut states: Vec<_> = covered.into_iter().map(|other| (other, State::Spent(answer.clone()))).collect();
+        if !states.iter().any(|(other, _)| Arc::ptr_eq(other, question)) {
+            states.push((question.clone(), State::Allowed(answer)));
+        }
+        Ok(Change { states, releases })
+    }
+
+    /// Closes the questions whose time or lease has ended.
+    pub async fn expire(&self) -> anyhow::Result<()> {
+        let (_turn, now) = (self.turn.lock().await, clock::now());
+        let ended =
+            self.ledger.list(|question| !question.is_live(now) && matches!(*question.state.borrow(), State::Pending));
+        if ended.is_empty() {
+            return Ok(());
+        }
+        self.ledger
+            .commit(Change {
+                states: ended.into_iter().map(|question| (question, State::Expired)).collect(),
+                releases: Vec::new(),
+            })
+            .await
+    }
+}
+
+fn denied(question: &Question, answer: Answer) -> Refusal {
+    let note = answer.note.map(|note| format!(" Their note: {note}")).unwrap_or_default();
+    Refusal::new(Code::ApprovalDenied, format!("A person refused this request; do not retry it.{note}"))
+        .with_approval(&question.asked.id)
+}
+
+fn unavailable(error: anyhow::Error) -> Refusal {
+    tracing::error!("cannot store a question: {error:#}");
+    Refusal::new(Code::Unavailable, "The question cannot be stored, so nothing was sent. Retry later.").retry_after(5)
 }

@@ -6,6 +6,9 @@ mod client;
 mod env;
 mod secret;
 mod serve;
+mod suspend;
+mod token;
+mod watch;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -42,13 +45,24 @@ enum Command {
     #[command(subcommand)]
     Secret(secret::Command),
     /// List the requests that wait for an answer
-    Approvals,
+    Approvals {
+        /// Show each as it comes, and answer with one key
+        #[arg(long)]
+        watch: bool,
+    },
     /// Let a waiting request through
     Approve(approvals::Approve),
     /// Refuse a waiting request
     Deny(approvals::Deny),
     /// Load the settings and the policy, and say what is wrong with them
     Check,
+    /// Stop an agent, a connection or a secret at once, open streams too
+    Suspend(suspend::Target),
+    /// Undo a suspension
+    Resume(suspend::Target),
+    /// Make, list and revoke tokens for the admin API
+    #[command(subcommand)]
+    Token(token::Command),
 }
 
 /// What every command is given.
@@ -104,7 +118,11 @@ async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Serve => serve::run(context).await,
         Command::Env(options) => env::run(context, options).await,
         Command::Secret(command) => secret::run(context, command).await,
-        Command::Approvals => approvals::list(context).await,
+        Command::Approvals { watch: false } => approvals::list(context).await,
+        Command::Approvals { watch: true } => watch::run(context).await,
+        Command::Suspend(target) => suspend::run(context, target, true).await,
+        Command::Resume(target) => suspend::run(context, target, false).await,
+        Command::Token(command) => token::run(context, command).await,
         Command::Approve(options) => approvals::approve(context, options).await,
         Command::Deny(options) => approvals::deny(context, options).await,
         Command::Check => check::run(context).await,

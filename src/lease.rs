@@ -1,18 +1,23 @@
 //! Leases: an agent's expiring tokens for the proxy.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use anyhow::Result;
 use dashmap::DashMap;
 use hex::FromHex;
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
 use crate::crypto::{Digest, new_id, new_token, sha256};
 use crate::quota::Quota;
+use crate::refusal::{Code, Refusal};
 use crate::store::Store;
+
+const LISTENER: &str = "listener:";
 
 #[derive(Debug)]
 pub struct Lease {
@@ -32,10 +37,12 @@ pub struct Terms {
     /// The subjects that it is narrowed to.
     pub only: Option<Vec<String>>,
     pub labels: BTreeMap<String, String>,
+    /// Nobody watches, so what would be asked is refused.
+    pub unattended: bool,
 }
 
 impl Lease {
-    pub fn new(id: String, terms: Terms, expires_at: i64) -> Arc<Self> {
+    fn new(id: String, terms: Terms, expires_at: i64) -> Arc<Self> {
         Arc::new(Self {
             id,
             terms,
@@ -43,6 +50,26 @@ impl Lease {
             connections: Quota::default(),
             requests: Quota::default(),
         })
+    }
+
+    /// What a `[[proxy.listeners]]` port stands for.
+    pub fn for_listener(address: SocketAddr, mut terms: Terms) -> Arc<Self> {
+        terms.conversation_id = format!("{LISTENER}{address}");
+        Self::new(terms.conversation_id.clone(), terms, i64::MAX)
+    }
+
+    /// In place of a lease that a stored question names and the store lacks: it has ended, unless it is a listener's.
+    pub fn absent(id: &str, terms: &Terms) -> Arc<Self> {
+        Self::new(id.into(), terms.clone(), if id.starts_with(LISTENER) { i64::MAX } else { 0 })
+    }
+
+    /// A 407 from inside a tunnel would look like the origin's, so this one is a 403.
+    pub fn check_live(&self, now: i64) -> Result<(), Refusal> {
+        if self.is_live(now) {
+            return Ok(());
+        }
+        Err(Refusal::new(Code::ProxyAuthRequired, "This lease has ended. Do not retry without a new one.")
+            .with_status(StatusCode::FORBIDDEN))
     }
 
     pub fn expires_at(&self) -> i64 {
@@ -58,6 +85,7 @@ impl Lease {
 pub struct Leases {
     store: Arc<Store>,
     by_token: DashMap<Digest, Arc<Lease>>,
+    by_id: DashMap<String, Arc<Lease>>,
 }
 
 impl Leases {
@@ -67,7 +95,9 @@ impl Leases {
         let by_token = rows.into_iter().map(|(id, hash, terms, expires_at)| {
             Ok((Digest::from_hex(hash)?, Lease::new(id, serde_json::from_str(&terms)?, expires_at)))
         });
-        Ok(Self { by_token: by_token.collect::<Result<_>>()?, store })
+        let by_token: DashMap<_, _> = by_token.collect::<Result<_>>()?;
+        let by_id = by_token.iter().map(|lease| (lease.id.clone(), lease.clone())).collect();
+        Ok(Self { store, by_token, by_id })
     }
 
     pub fn find(&self, token: &[u8], now: i64) -> Option<Arc<Lease>> {
@@ -89,23 +119,49 @@ impl Leases {
             .await?;
         let lease = Lease::new(id, terms, expires_at);
         self.by_token.insert(sha256(&token), lease.clone());
+        self.by_id.insert(lease.id.clone(), lease.clone());
         Ok((lease, token))
     }
 
-    /// Whether there was such a lease.
-    pub async fn revoke(&self, id: &str) -> Result<bool> {
-        let query = sqlx::query_scalar("DELETE FROM leases WHERE id = $1 RETURNING token_hash").bind(id);
-        let hashes: Vec<String> = query.fetch_all(&self.store.db).await?;
-        let Some(hash) = hashes.first() else { return Ok(false) };
-        if let Some((_, lease)) = self.by_token.remove(&Digest::from_hex(hash)?) {
-            lease.expires_at.store(0, Relaxed);
+    pub fn get(&self, id: &str) -> Option<Arc<Lease>> {
+        self.by_id.get(id).filter(|lease| lease.is_live(clock::now())).map(|lease| lease.clone())
+    }
+
+    /// The first to expire comes first.
+    pub fn list(&self, wanted: impl Fn(&Lease) -> bool) -> Vec<Arc<Lease>> {
+        let now = clock::now();
+        let mut leases: Vec<_> =
+            self.by_id.iter().filter(|lease| lease.is_live(now) && wanted(lease)).map(|lease| lease.clone()).collect();
+        leases.sort_by_cached_key(|lease| lease.expires_at());
+        leases
+    }
+
+    /// `None` if it has ended, which nothing undoes.
+    pub async fn renew(&self, id: &str, expires_at: i64) -> Result<Option<Arc<Lease>>> {
+        let Some(lease) = self.get(id) else { return Ok(None) };
+        sqlx::query("UPDATE leases SET expires_at = $2 WHERE id = $1")
+            .bind(id)
+            .bind(expires_at)
+            .execute(&self.store.db)
+            .await?;
+        let renewed = lease.expires_at.fetch_update(Relaxed, Relaxed, |old| (old != 0).then_some(expires_at));
+        Ok(renewed.is_ok().then_some(lease))
+    }
+
+    pub async fn revoke(&self, leases: &[Arc<Lease>]) -> Result<()> {
+        let mut transaction = self.store.db.begin().await?;
+        for lease in leases {
+            sqlx::query("DELETE FROM leases WHERE id = $1").bind(&lease.id).execute(&mut *transaction).await?;
         }
-        Ok(true)
+        transaction.commit().await?;
+        leases.iter().for_each(|lease| lease.expires_at.store(0, Relaxed));
+        Ok(())
     }
 
     pub async fn forget_expired(&self) -> Result<()> {
         let now = clock::now();
         self.by_token.retain(|_, lease| lease.is_live(now));
+        self.by_id.retain(|_, lease| lease.is_live(now));
         sqlx::query("DELETE FROM leases WHERE expires_at <= $1").bind(now).execute(&self.store.db).await?;
         Ok(())
     }

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
-mod admin;
+pub mod admin;
 mod app;
 mod approval;
 mod audit;
@@ -12,6 +12,7 @@ mod clock;
 pub mod config;
 mod credential;
 mod crypto;
+mod events;
 mod home;
 mod lease;
 pub mod net;
@@ -23,4 +24,6 @@ mod sandbox;
 pub mod scrub;
 mod settings;
 mod store;
+mod suspension;
 mod text;
+mod token;

@@ -15,7 +15,7 @@ pub use authority::{Authority, StoredAuthority};
 pub use dial::{Destination, Dialer};
 pub use guard::AddrRange;
 pub use hosts::{HostIndex, HostPattern};
-pub use origin::{Origin, Scheme};
+pub use origin::{Origin, Scheme, Url};
 pub use parent::{NoProxy, ProxyUrl};
 pub use pool::{Failure, Pool, Pooled};
 pub use socket::{Acceptor, Io, Socket, Stream};

@@ -10,6 +10,7 @@ mod link;
 mod park;
 mod pipeline;
 mod reply;
+mod retries;
 mod send;
 mod target;
 mod tunnel;
@@ -48,7 +49,7 @@ impl Proxy {
     pub fn start(
         app: &Arc<App>,
         audit: &Audit,
-        dialer: Dialer,
+        dialer: Arc<Dialer>,
         main: TcpListener,
         fixed: Vec<TcpListener>,
     ) -> Result<Self> {
@@ -93,14 +94,8 @@ impl Proxy {
 }
 
 fn fixed_entrance(listener: &settings::Listener) -> Entrance {
-    let id = format!("listener:{}", listener.listen.0);
-    let terms = Terms {
-        agent: listener.agent.clone(),
-        conversation_id: id.clone(),
-        only: Some(listener.only.to_vec()),
-        ..Terms::default()
-    };
-    Entrance::Fixed { lease: Lease::new(id, terms, i64::MAX), from: (*listener.from).into() }
+    let terms = Terms { agent: listener.agent.clone(), only: Some(listener.only.to_vec()), ..Terms::default() };
+    Entrance::Fixed { lease: Lease::for_listener(listener.listen.0, terms), from: (*listener.from).into() }
 }
 
 /// Deals connections out to the workers in turn.

@@ -9,8 +9,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::config::{List, Problem, Size, SourceFile, Span, Text};
-use crate::net::{AddrRange, HostPattern, NoProxy, ProxyUrl, tls};
-use crate::policy::Policy;
+use crate::net::{AddrRange, HostPattern, NoProxy, ProxyUrl, Url, tls};
+use crate::policy::{Name, Policy};
 
 const FILE: &str = "keyward.toml";
 
@@ -118,11 +118,20 @@ pub struct Upstream {
 pub struct Approvals {
     pub hold: Span,
     pub expire: Span,
+    pub webhook: Option<Webhook>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    pub url: Url,
+    /// A stored secret's name.
+    pub secret: Name,
 }
 
 impl Default for Approvals {
     fn default() -> Self {
-        Self { hold: Span::seconds(50), expire: Span::seconds(3600) }
+        Self { hold: Span::seconds(50), expire: Span::seconds(3600), webhook: None }
     }
 }
 

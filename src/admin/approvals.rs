@@ -1,18 +1,24 @@
-//! `/approvals`.
+//! `/approvals` and `/releases`.
 
 use std::sync::Arc;
 
-use axum::Json;
+use axum::body::Body;
 use axum::extract::State;
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Answer;
+use super::auth::Actor;
 use super::error::{ApiError, Id, Params, Sent};
+use super::{Answer, ok};
 use crate::app::App;
-use crate::approval::{self, Decision, Question, Status};
-use crate::clock;
-use crate::text::{excerpt, inert};
+use crate::approval::{AnswerError, Answerer, Question, Reply, Status};
+use crate::config::Span;
+use crate::token::Role;
+
+const LONGEST_WAIT: Span = Span::seconds(300);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,51 +28,92 @@ pub struct Filter {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Reply {
-    decision: Decision,
-    note: Option<String>,
+pub struct Wait {
+    wait: Option<Span>,
 }
 
-pub async fn list(State(app): State<Arc<App>>, Params(filter): Params<Filter>) -> Json<Value> {
-    let questions = app.approvals.list();
-    let wanted = questions.iter().filter(|question| filter.state.is_none_or(|state| question.status() == state));
-    Json(json!({ "approvals": wanted.map(|question| view(question)).collect::<Vec<_>>() }))
+pub async fn list(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Params(filter): Params<Filter>,
+) -> Json<Value> {
+    let wanted = |question: &Question| {
+        actor.may_see(Some(&question.asked.approvers)) && filter.state.is_none_or(|state| question.status() == state)
+    };
+    Json(
+        json!({ "approvals": app.approvals.ledger.list(wanted).iter().map(|question| question.view()).collect::<Vec<_>>() }),
+    )
 }
 
-pub async fn show(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
-    Ok(Json(view(&*find(&app, &id)?)))
-}
-
-pub async fn answer(State(app): State<Arc<App>>, Id(id): Id, Sent(reply): Sent<Reply>) -> Answer {
-    let question = find(&app, &id)?;
-    let note = reply.note.map(|note| excerpt(&note, 1000));
-    if !question.answer(approval::Answer { decision: reply.decision, by: "owner".into(), note, at: clock::now() }) {
-        return Err(ApiError::conflict("This question has been answered already, or has expired."));
+pub async fn show(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Id(id): Id,
+    Params(Wait { wait }): Params<Wait>,
+) -> Answer {
+    let question = find(&app, &actor, &id)?;
+    if let Some(wait) = wait {
+        let _ = tokio::time::timeout(wait.0.min(LONGEST_WAIT.0), question.settled()).await;
     }
-    Ok(Json(view(&question)))
+    Ok(Json(question.view()))
 }
 
-fn find(app: &App, id: &str) -> Result<Arc<Question>, ApiError> {
-    app.approvals.get(id).ok_or_else(|| ApiError::not_found("There is no such question."))
+/// As a download, so that no browser runs what an agent wrote.
+pub async fn body(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Id(id): Id,
+) -> Result<impl IntoResponse, ApiError> {
+    let question = find(&app, &actor, &id)?;
+    let body = question.body();
+    if question.status() != Status::Pending {
+        return Err(ApiError::not_found("A body is kept only while its question is pending."));
+    }
+    let headers = [
+        (CONTENT_TYPE, "application/octet-stream"),
+        (CONTENT_DISPOSITION, "attachment"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    Ok((headers, body.map_or_else(Body::empty, |body| Body::new(body.read()))))
 }
 
-fn view(question: &Question) -> Value {
-    let (request, answer) = (&question.request, question.answered());
-    json!({
-        "id": question.id,
-        "state": question.status(),
-        "reasons": request.reasons.iter().map(|reason| reason.kind).collect::<Vec<_>>(),
-        "agent": request.lease.terms.agent,
-        "conversationId": inert(&request.lease.terms.conversation_id),
-        "subject": request.subject,
-        "method": request.method,
-        "url": request.url,
-        "headers": request.headers,
-        "why": request.reasons.iter().map(|reason| inert(&reason.why)).collect::<Vec<_>>().join("; "),
-        "summary": request.summary,
-        "createdAt": question.created_at,
-        "expiresAt": question.expires_at,
-        "answeredBy": answer.as_ref().map(|answer| &answer.by),
-        "note": answer.as_ref().map(|answer| &answer.note),
-    })
+pub async fn answer(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Id(id): Id,
+    Sent(reply): Sent<Reply>,
+) -> Answer {
+    let (question, holder) = (find(&app, &actor, &id)?, &actor.holder);
+    let person = match (holder.role, reply.by.clone()) {
+        (Role::Relay, None) => return Err(ApiError::invalid("by: a relay must name the person whom it answers for.")),
+        (Role::Relay, by) => by,
+        (_, by) if by.is_none() || by == holder.email => holder.email.clone(),
+        _ => return Err(ApiError::forbidden("by: only a relay may answer for somebody else.")),
+    };
+    let who = Answerer { person, for_owners: holder.role != Role::Member, otherwise: "owner" };
+    app.approvals.answer(&question, &who, reply).await.map_err(|error| match error {
+        AnswerError::NotEntitled(_) => ApiError::forbidden(error.to_string()),
+        AnswerError::Closed => ApiError::conflict(error.to_string()),
+        AnswerError::CannotLast => ApiError::invalid(error.to_string()),
+        AnswerError::Store(error) => error.into(),
+    })?;
+    Ok(Json(question.view()))
+}
+
+fn find(app: &App, actor: &Actor, id: &str) -> Result<Arc<Question>, ApiError> {
+    let question = app.approvals.ledger.get(id).filter(|question| actor.may_see(Some(&question.asked.approvers)));
+    question.ok_or_else(|| ApiError::not_found("There is no such question."))
+}
+
+pub async fn releases(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(json!({ "releases": app.approvals.ledger.releases.list() }))
+}
+
+pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
+    app.approvals
+        .ledger
+        .revoke(&id)
+        .await?
+        .then(ok)
+        .ok_or_else(|| ApiError::not_found("There is no such standing yes."))
 }

@@ -10,8 +10,11 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
 
 use super::error::ApiError;
+use crate::app::App;
 use crate::crypto::{Digest, new_token, sha256};
 use crate::home::{Home, PRIVATE, write_atomically};
+use crate::policy::Email;
+use crate::token::{Holder, Role};
 
 const VARIABLE: &str = "KEYWARD_OWNER_TOKEN";
 const SHORTEST: usize = 16;
@@ -35,16 +38,43 @@ pub fn owner_token(home: &Home) -> Result<String> {
     Ok(token.trim().into())
 }
 
-pub async fn require_owner(
-    State(owners): State<Arc<[Digest]>>,
-    request: Request,
+/// The holder of the token that a call came with.
+#[derive(Clone)]
+pub struct Actor {
+    pub holder: Arc<Holder>,
+    pub token_hash: Digest,
+}
+
+impl Actor {
+    /// `approvers` are those that a question names. Without them it is about something else, which is for owners.
+    pub fn may_see(&self, approvers: Option<&[Email]>) -> bool {
+        match self.holder.role {
+            Role::Owner => true,
+            Role::Relay => approvers.is_some(),
+            Role::Member => {
+                approvers.zip(self.holder.email.as_ref()).is_some_and(|(approvers, own)| approvers.contains(own))
+            }
+            Role::Issuer => false,
+        }
+    }
+}
+
+pub async fn admit(
+    State((app, roles)): State<(Arc<App>, &'static [Role])>,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    // Comparing digests takes a time that says nothing about the token.
-    if token(request.headers()).is_some_and(|token| owners.contains(&sha256(token))) {
-        return Ok(next.run(request).await);
+    let actor = token(request.headers())
+        .map(sha256)
+        .and_then(|token_hash| Some(Actor { holder: app.tokens.find(&token_hash)?, token_hash }));
+    let actor = actor.ok_or_else(|| {
+        ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", "Send a valid token as `Authorization: Bearer TOKEN`.")
+    })?;
+    if !roles.contains(&actor.holder.role) {
+        return Err(ApiError::forbidden("This token's role may not make this call."));
     }
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", "Send a valid token as `Authorization: Bearer TOKEN`."))
+    request.extensions_mut().insert(actor);
+    Ok(next.run(request).await)
 }
 
 fn token(headers: &HeaderMap) -> Option<&str> {

@@ -1,20 +1,25 @@
 //! A request body, kept whole so that exactly these bytes can be sent later. A large one goes to disk, sealed.
 
-use std::fs::File;
+use std::collections::HashSet;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use anyhow::Context;
+use base64::prelude::*;
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::{self, StreamExt};
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
 use http_body_util::StreamBody;
 use http_body_util::combinators::UnsyncBoxBody;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use crate::config::Size;
-use crate::crypto::{SealingKey, random};
+use crate::crypto::{SealingKey, new_id, random};
 use crate::net::BoxError;
 use crate::quota::{FairClaim, FairQuota};
 use crate::refusal::{Code, Refusal};
@@ -35,6 +40,35 @@ pub struct Spooler {
 impl Spooler {
     pub fn new(folder: PathBuf, limits: Limits) -> Self {
         Self { folder, limits, space: FairQuota::new(limits.parked_bodies.0), memory: FairQuota::new(IN_MEMORY) }
+    }
+
+    /// For showing only: what is sent after a restart is the retry's own body.
+    pub(super) fn restore(&self, agent: &str, stored: StoredSpool) -> anyhow::Result<Arc<Spool>> {
+        let mut space = self.space.empty_claim(agent);
+        // It was within the limit when it came.
+        let _ = space.grow(stored.length);
+        let disk = stored.file.map(|(name, key)| Disk::open(self.folder.join(name), key, false)).transpose()?;
+        // Never removed on drop: another restored question may share the file. The next start removes it.
+        let questions = (usize::MAX / 2).into();
+        let in_memory = BASE64_STANDARD.decode(stored.in_memory)?.into();
+        Ok(Arc::new(Spool {
+            in_memory,
+            disk,
+            length: stored.length,
+            trailers: None,
+            questions,
+            _claims: (space, None),
+        }))
+    }
+
+    /// Clears away the files that no stored question needs.
+    pub(super) fn remove_all_but(&self, needed: &[Arc<Spool>]) -> anyhow::Result<()> {
+        let needed: HashSet<_> = needed.iter().filter_map(|spool| Some(&spool.disk.as_ref()?.path)).collect();
+        fs::create_dir_all(&self.folder)?;
+        for entry in fs::read_dir(&self.folder)? {
+            Some(entry?.path()).filter(|path| !needed.contains(path)).map_or(Ok(()), fs::remove_file)?;
+        }
+        Ok(())
     }
 
     pub fn start(&self, agent: &str) -> Spooling<'_> {
@@ -77,38 +111,83 @@ impl Spooling<'_> {
         if self.memory.is_none() && !self.buffer.is_empty() {
             self.write_block().await?;
         }
+        if let Some((disk, _)) = self.disk.clone() {
+            spawn_blocking(move || Ok(disk.file.sync_data()?))
+                .await
+                .map_err(anyhow::Error::from)
+                .flatten()
+                .map_err(unstorable)?;
+        }
         let Self { buffer, disk, length, space, memory, .. } = self;
         let in_memory = Bytes::copy_from_slice(&buffer);
-        Ok(Arc::new(Spool { in_memory, disk: disk.map(|(disk, _)| disk), length, trailers, _claims: (space, memory) }))
+        Ok(Arc::new(Spool {
+            in_memory,
+            disk: disk.map(|(disk, _)| disk),
+            length,
+            trailers,
+            questions: 0.into(),
+            _claims: (space, memory),
+        }))
     }
 
     async fn write_block(&mut self) -> Result<(), Refusal> {
         let block = self.buffer.split_to(self.buffer.len().min(BLOCK));
         let (disk, folder) = (self.disk.take(), self.spooler.folder.clone());
         let write = move || -> anyhow::Result<_> {
-            let new = || {
-                anyhow::Ok((
-                    Arc::new(Disk { file: tempfile::tempfile_in(folder)?, key: SealingKey::new(&random::<32>())? }),
-                    0,
-                ))
-            };
+            let new = || anyhow::Ok((Disk::open(folder.join(new_id("body")), random(), true)?, 0));
             let (disk, number) = disk.map_or_else(new, Ok)?;
             disk.file.write_all_at(&disk.key.seal(&purpose(number), &block)?, (number * SEALED_BLOCK) as u64)?;
             Ok((disk, number + 1))
         };
         let written = spawn_blocking(write).await.map_err(anyhow::Error::from).flatten();
-        self.disk = Some(written.map_err(|error| {
-            tracing::error!("cannot spool a request body: {error}");
-            Refusal::new(Code::Unavailable, "The request's body cannot be stored, so nothing was sent. Retry later.")
-                .retry_after(30)
-        })?);
+        self.disk = Some(written.map_err(unstorable)?);
         Ok(())
     }
 }
 
+fn unstorable(error: anyhow::Error) -> Refusal {
+    tracing::error!("cannot spool a request body: {error:#}");
+    Refusal::new(Code::Unavailable, "The request's body cannot be stored, so nothing was sent. Retry later.")
+        .retry_after(30)
+}
+
 struct Disk {
     file: File,
+    path: PathBuf,
+    key_bytes: [u8; 32],
     key: SealingKey,
+    /// A stored question needs it, so dropping it leaves the file.
+    outlives_process: AtomicBool,
+}
+
+impl Disk {
+    fn open(path: PathBuf, key_bytes: [u8; 32], is_new: bool) -> anyhow::Result<Arc<Self>> {
+        let file = File::options().read(true).write(is_new).create_new(is_new).open(&path);
+        let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Arc::new(Self {
+            file,
+            path,
+            key: SealingKey::new(&key_bytes)?,
+            key_bytes,
+            outlives_process: (!is_new).into(),
+        }))
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        if !*self.outlives_process.get_mut() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// A body inside its question's sealed record: a small one whole, in base64, and a large one by name and key.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredSpool {
+    length: usize,
+    in_memory: String,
+    file: Option<(PathBuf, [u8; 32])>,
 }
 
 fn purpose(block: usize) -> String {
@@ -120,10 +199,23 @@ pub struct Spool {
     disk: Option<Arc<Disk>>,
     pub length: usize,
     pub trailers: Option<HeaderMap>,
+    questions: AtomicUsize,
     _claims: (FairClaim, Option<FairClaim>),
 }
 
 impl Spool {
+    pub(super) fn stored(&self) -> StoredSpool {
+        let file = self.disk.as_ref().and_then(|disk| Some((disk.path.file_name()?.into(), disk.key_bytes)));
+        StoredSpool { length: self.length, in_memory: BASE64_STANDARD.encode(&self.in_memory), file }
+    }
+
+    /// Several questions can share one body, so it stays until the last of them is settled.
+    pub(super) fn outlive_process(&self, needed: bool) {
+        let questions =
+            if needed { self.questions.fetch_add(1, Relaxed) + 1 } else { self.questions.fetch_sub(1, Relaxed) - 1 };
+        self.disk.iter().for_each(|disk| disk.outlives_process.store(questions > 0, Relaxed));
+    }
+
     /// The body from its start.
     pub fn read(self: &Arc<Self>) -> UnsyncBoxBody<Bytes, BoxError> {
         let (spool, blocks) = (self.clone(), if self.disk.is_some() { self.length.div_ceil(BLOCK) } else { 1 });

@@ -6,12 +6,18 @@ use serde_json::{Value, json};
 
 use super::Context;
 use super::client::{Client, item, items, text};
+use crate::approval::Lasts;
 use crate::text::inert;
+
+pub const PENDING: &str = "/approvals?state=pending";
 
 #[derive(Args)]
 pub struct Approve {
     /// From `keyward approvals`
     id: String,
+    /// `use`, `conversation`, or a time such as 15m [default: one use, or a gate's own scope]
+    #[arg(long)]
+    lasts: Option<Lasts>,
 }
 
 #[derive(Args)]
@@ -24,21 +30,28 @@ pub struct Deny {
 }
 
 pub async fn list(context: &Context) -> Result<()> {
-    let answer = Client::new(context).await?.get("/approvals?state=pending").await?;
+    let answer = Client::new(context).await?.get(PENDING).await?;
     context.print(&answer, || match items(&answer, "approvals") {
         [] => "Nothing is waiting.\n".into(),
         questions => questions.iter().map(card).collect::<Vec<_>>().join("\n"),
     })
 }
 
-fn card(question: &Value) -> String {
+pub fn card(question: &Value) -> String {
     let field = |name| inert(text(question, name));
     let headers =
         items(question, "headers").iter().filter_map(|pair| Some((pair.get(0)?.as_str()?, pair.get(1)?.as_str()?)));
     let headers = headers.filter(|(name, _)| !["host", "content-length"].contains(name));
     let mut rows = vec![("agent", field("agent")), ("using", field("subject")), ("why", field("why"))];
     rows.extend(headers.map(|(name, value)| ("header", inert(&format!("{name}: {value}")))));
-    rows.push(("body", field("summary")));
+    let approvers: Vec<_> = items(question, "approvers").iter().filter_map(Value::as_str).collect();
+    rows.extend([("body", field("summary")), ("for", inert(&approvers.join(", ")))]);
+    rows.extend(
+        question
+            .get("longerYesCovers")
+            .and_then(Value::as_str)
+            .map(|covers| ("longer", format!("a longer yes covers {}", inert(covers)))),
+    );
     let rows: String = rows
         .iter()
         .filter(|(_, value)| !value.is_empty())
@@ -47,8 +60,8 @@ fn card(question: &Value) -> String {
     format!("{}  {} {}\n{rows}", field("id"), field("method"), field("url"))
 }
 
-pub async fn approve(context: &Context, Approve { id }: Approve) -> Result<()> {
-    answer(context, &id, json!({ "decision": "allow" }), "Approved").await
+pub async fn approve(context: &Context, Approve { id, lasts }: Approve) -> Result<()> {
+    answer(context, &id, json!({ "decision": "allow", "lasts": lasts }), "Approved").await
 }
 
 pub async fn deny(context: &Context, Deny { id, note }: Deny) -> Result<()> {

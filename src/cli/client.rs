@@ -3,10 +3,9 @@
 use anyhow::{Context as _, Result, anyhow, bail};
 use axum::Router;
 use axum::body::Body;
-use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{Method, Request, Response};
-use http_body_util::BodyExt;
-use hyper_util::rt::TokioIo;
+use http_body_util::{BodyExt, Full};
 use percent_encoding::utf8_percent_encode;
 use serde_json::Value;
 use tower::ServiceExt;
@@ -14,7 +13,6 @@ use tower::ServiceExt;
 use super::Context;
 use crate::admin;
 use crate::app::App;
-use crate::crypto::new_token;
 use crate::net::{Dialer, Origin, ProxyUrl, Scheme};
 use crate::scrub::URL_ESCAPED;
 use crate::settings::Settings;
@@ -45,9 +43,11 @@ impl Client {
                 token.unwrap_or(running.token),
             ),
             Ok(lock) => {
-                let (settings, token) = (Settings::load(home.root())?, new_token("kwa"));
-                let router = admin::router(App::open(home, lock, settings).await?, &[&token]);
-                Ok(Self { server: Server::InProcess(router), token })
+                let settings = Settings::load(home.root())?;
+                let app = App::open(home, lock, settings).await?;
+                let own = admin::owner_token(&app.home)?;
+                app.tokens.admit_owner(&own);
+                Ok(Self { server: Server::InProcess(admin::router(app)), token: token.unwrap_or(own) })
             }
         }
     }
@@ -87,15 +87,10 @@ impl Client {
         let request =
             Request::builder().method(method).uri(path).header(AUTHORIZATION, format!("Bearer {}", self.token.trim()));
         let request = request.header(CONTENT_TYPE, "application/json");
-        let body = body.map_or_else(Body::empty, |body| body.to_string().into());
+        let request = request.body(Full::from(body.map(|body| body.to_string()).unwrap_or_default()))?;
         match &self.server {
-            Server::InProcess(router) => Ok(router.clone().oneshot(request.body(body)?).await?),
-            Server::At(origin, dialer) => {
-                let (mut sender, connection) =
-                    hyper::client::conn::http1::handshake(TokioIo::new(dialer.own_use(origin).await?)).await?;
-                tokio::spawn(connection);
-                Ok(sender.send_request(request.header(HOST, origin.authority()).body(body)?).await?.map(Body::new))
-            }
+            Server::InProcess(router) => Ok(router.clone().oneshot(request).await?),
+            Server::At(origin, dialer) => Ok(dialer.call(origin, request).await?.map(Body::new)),
         }
     }
 }

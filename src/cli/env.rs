@@ -22,6 +22,9 @@ pub struct Options {
     /// Narrow the lease to these connections and secrets
     #[arg(long, value_delimiter = ',', value_name = "SUBJECT,...")]
     only: Option<Vec<String>>,
+    /// Refuse what would be asked, because nobody is there to answer
+    #[arg(long)]
+    unattended: bool,
     #[arg(long, value_enum, default_value = "sh")]
     format: Format,
 }
@@ -34,10 +37,10 @@ enum Format {
 }
 
 pub async fn run(context: &Context, options: Options) -> Result<()> {
-    let Options { agent, conversation, ttl, only, format } = options;
+    let Options { agent, conversation, ttl, only, unattended, format } = options;
     let client = Client::new(context).await?;
     let lease = client
-        .post("/leases", json!({ "agent": agent, "conversationId": conversation, "ttl": ttl, "only": only }))
+        .post("/leases", json!({ "agent": agent, "conversationId": conversation, "ttl": ttl, "only": only, "unattended": unattended }))
         .await?;
     let variables = lease.get("env").and_then(Value::as_object).context("the server sent no variables")?;
     if !client.has_server() {

@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use super::{Context, print};
 use crate::admin;
 use crate::app::{App, reachable};
+use crate::approval::webhook::Courier;
 use crate::audit::Audit;
 use crate::crypto::new_token;
 use crate::home::Running;
@@ -57,12 +58,20 @@ pub async fn run(context: &Context) -> Result<()> {
 
     let roots = tls::trusted_roots(home.root(), &settings.upstream)?;
     let own = [&[running.proxy, running.admin, running.local][..], &running.listeners].concat();
-    let dialer = Dialer::new(&settings, &roots, own)?;
+    let dialer = Arc::new(Dialer::new(&settings, &roots, own)?);
     let app = App::open(home, lock, settings).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;
     let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output)?);
-    let router = admin::router(app.clone(), &[&admin::owner_token(&app.home)?, &running.token]);
+    app.tokens.admit_owner(&admin::owner_token(&app.home)?);
+    app.tokens.admit_owner(&running.token);
+    let router = admin::router(app.clone());
+    if let Some(webhook) = app.settings.approvals.webhook.clone() {
+        tokio::spawn(
+            Courier { webhook, approvals: app.approvals.clone(), vault: app.vault.clone(), dialer: dialer.clone() }
+                .run(),
+        );
+    }
 
     let mut proxy = Proxy::start(&app, &audit, dialer, main, fixed)?;
     let mut admins = JoinSet::new();

@@ -27,7 +27,7 @@ impl Secret {
     }
 
     /// Less the spaces and line ends that come along when a key is pasted or read from a file.
-    pub(super) fn for_sending(&self) -> &str {
+    pub fn for_sending(&self) -> &str {
         self.value.expose_secret().trim_ascii()
     }
 

@@ -6,8 +6,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::select_ok;
-use http::StatusCode;
+use http::header::HOST;
+use http::{Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
 use rustix::net::sockopt;
 use rustls::ClientConfig;
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -76,9 +81,13 @@ impl Dialer {
         self.in_time(&to.origin, self.connect(to, Socket::new)).await
     }
 
-    /// An HTTP/1.1 connection to an address that an owner gave Keyward for its own use, which may be private.
-    pub async fn own_use(&self, origin: &Origin) -> Result<Io, Refusal> {
-        self.in_time(origin, self.connect_configured(origin, Socket::new)).await
+    /// One request to an address that an owner gave Keyward for its own use, which may be private.
+    pub async fn call(&self, origin: &Origin, mut request: Request<Full<Bytes>>) -> anyhow::Result<Response<Incoming>> {
+        let io = self.in_time(origin, self.connect_configured(origin, Socket::new)).await?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
+        tokio::spawn(connection);
+        request.headers_mut().insert(HOST, origin.authority().try_into()?);
+        Ok(sender.send_request(request).await?)
     }
 
     async fn in_time<T>(&self, origin: &Origin, dial: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {

@@ -2,7 +2,12 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::str::FromStr;
 use std::sync::Arc;
+
+use http::uri::PathAndQuery;
+
+use crate::config::from_text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scheme {
@@ -86,6 +91,33 @@ impl fmt::Display for Origin {
         write!(f, "{}://{}", self.scheme.name(), self.authority())
     }
 }
+
+/// An address that an owner gives Keyward to call.
+#[derive(Clone, Debug)]
+pub struct Url {
+    pub origin: Origin,
+    pub path: PathAndQuery,
+}
+
+impl FromStr for Url {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (scheme, rest) = Scheme::split(text.trim())?;
+        let (authority, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+        let origin = Origin::parse(scheme.ok_or("a URL starts with https:// or http://")?, authority)?;
+        let path = format!("/{}", path.strip_prefix('/').unwrap_or(path));
+        Ok(Self { origin, path: path.try_into().map_err(|_| "the URL's path must be percent-encoded")? })
+    }
+}
+
+impl fmt::Display for Url {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", self.origin, self.path)
+    }
+}
+
+from_text!(Url);
 
 pub(super) fn split_port(authority: &str) -> Result<(&str, Option<u16>), &'static str> {
     match authority.rsplit_once(':') {

@@ -161,6 +161,7 @@ fn secret(entry: &Entry<document::Secret>, agents: &foldhash::HashSet<String>) -
         grants: table.grants.as_ref().map(|grants| grants.get_ref().to_vec()).unwrap_or_default(),
         hosts: table.hosts.as_ref().map(|hosts| credential_hosts(file, hosts.span(), hosts.get_ref())).transpose()?,
         guard: table.guard,
+        gate: table.gate.clone(),
         slots: table.slots.as_ref().map(|slots| slots.get_ref().to_vec()).unwrap_or_default(),
         env: vec![(name.to_string(), placeholder(&placeholder_prefix, name))],
         placeholder_prefix,
@@ -224,6 +225,7 @@ impl<'a> Layers<'a> {
             secret: secret.map(|name| (**name.get_ref()).into()),
             grants: vec![Scope::Instance],
             guard: self.get(|table| &table.guard).copied(),
+            gate: self.get(|table| &table.gate).cloned(),
             slots: forms().flat_map(Auth::slots).collect(),
             env: self.env(&placeholder(&placeholder_prefix, id))?,
             placeholder_prefix,
@@ -329,6 +331,9 @@ impl<'a> Layers<'a> {
 
 fn place(file: &SourceFile, written: &Spanned<Rule>) -> Result<Arc<Placed>> {
     let rule = written.get_ref();
+    if rule.approvers.is_some() && rule.action != Action::Ask {
+        return Err(file.problem(written.span(), "only an `ask` rule has `approvers`"));
+    }
     if rule.query.iter().chain(&rule.headers).any(IndexMap::is_empty) {
         return Err(file.problem(
             written.span(),

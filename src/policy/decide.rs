@@ -136,6 +136,9 @@ impl<'p, 'f> Decision<'p, 'f> {
             (None, Some((_, route))) if !matches!(route.auth, Auth::Client) => Attach::Connection,
             (None, _) => Attach::Nothing,
         };
+        if !matches!(attach, Attach::Nothing) {
+            self.apply_gates();
+        }
         let allow_private = service.and_then(|(_, service)| service.allow_private.clone());
         let destination = Destination { origin: origin.clone(), allow_private };
         Ok(Permit { destination, attach, connection: route, rule: self.rule.cloned() })
@@ -197,11 +200,22 @@ impl<'p, 'f> Decision<'p, 'f> {
         subject.is_usable(self.facts.agent, self.facts.only)
     }
 
+    /// The table of a connection's secret, whose guard and gate bind the connection too.
+    fn secret_behind(&self) -> Option<&'p Arc<Subject>> {
+        let subject = self.subject?;
+        self.policy.subject(subject.secret.as_ref().filter(|name| **name != subject.id)?)
+    }
+
+    fn apply_gates(&mut self) {
+        for subject in self.subject.into_iter().chain(self.secret_behind()) {
+            self.reasons.extend(subject.gate.as_ref().map(|gate| gate.reason(&subject.id)));
+        }
+    }
+
     /// The guard that applies, if the subject is aimed off its own list or off that of the secret behind it.
     fn guard(&self) -> Option<Guard> {
         let (subject, origin) = (self.subject?, self.facts.origin);
-        let behind =
-            subject.secret.as_ref().filter(|name| **name != subject.id).and_then(|name| self.policy.subject(name));
+        let behind = self.secret_behind();
         let own = (!subject.lists(origin))
             .then(|| subject.guard.max(behind.and_then(|secret| secret.guard)).unwrap_or_default());
         let inherited = behind.filter(|secret| secret.hosts.is_some() && !secret.lists(origin));
@@ -217,7 +231,8 @@ impl<'p, 'f> Decision<'p, 'f> {
             Guard::Deny => Err(self.denied(format_args!("this host is not on the list of {}", subject.id))),
             Guard::Ask => {
                 let why = format!("{origin} is not on the list of {}, and will learn its value", subject.id);
-                self.reasons.push(self.reason(ReasonKind::HostGuard, &[], why));
+                let covers = format!("sending {} to {origin}", subject.id);
+                self.reasons.push(self.reason(ReasonKind::HostGuard, &[], why, covers));
                 Ok(())
             }
             Guard::Off => Ok(()),
@@ -318,7 +333,8 @@ impl<'p, 'f> Decision<'p, 'f> {
         {
             self.rule = Some(strictest);
         }
-        for Placed { rule, is_default, .. } in deciding.iter().map(|placed| placed.as_ref()) {
+        for placed in deciding {
+            let Placed { rule, is_default, .. } = placed.as_ref();
             let why = |otherwise: &str| match &rule.why {
                 Some(why) => why.trim_end_matches('.').to_owned(),
                 None if *is_default => "no rule covers it".into(),
@@ -334,22 +350,27 @@ impl<'p, 'f> Decision<'p, 'f> {
                     if methods != self.facts.method {
                         why += &format!(" (the origin may take it as {methods})");
                     }
-                    self.reasons.push(self.reason(
-                        ReasonKind::Rule,
-                        &[&content, methods.as_bytes(), path.as_bytes()],
-                        why,
-                    ));
+                    let covers = match is_default {
+                        true => {
+                            format!("{methods} {}{}, with any query and body", self.facts.origin, excerpt(path, 300))
+                        }
+                        false => format!("every {methods} to {} under the rule {}", self.facts.origin, placed.label()),
+                    };
+                    let reason =
+                        self.reason(ReasonKind::Rule, &[&content, methods.as_bytes(), path.as_bytes()], why, covers);
+                    self.reasons
+                        .push(Reason { approvers: rule.approvers.as_deref().unwrap_or_default().to_vec(), ..reason });
                 }
             }
         }
         Ok(())
     }
 
-    fn reason(&self, kind: ReasonKind, fields: &[&[u8]], why: String) -> Reason {
+    fn reason(&self, kind: ReasonKind, fields: &[&[u8]], why: String, covers: String) -> Reason {
         let mut key = Fingerprint::default();
         key.field(self.subject.map_or("", |subject| &subject.id)).field(self.facts.origin.to_string());
         fields.iter().fold(&mut key, Fingerprint::field);
-        Reason { kind, key: key.finish(), why }
+        Reason { kind, key: key.finish(), why, approvers: Vec::new(), longer_yes_covers: Some(covers) }
     }
 
     fn denied(&self, why: impl std::fmt::Display) -> Refusal {

@@ -10,6 +10,7 @@ use serde_json_path::JsonPath;
 use toml::Spanned;
 
 use super::auth::{Auth, EnvTemplate, Slot};
+use super::gate::Gate;
 use super::paths::PathPattern;
 use super::rule::{Action, EncodedSlash, Rule};
 use crate::config::{List, from_text};
@@ -36,6 +37,7 @@ pub struct Service {
     pub secret: Option<Spanned<Name>>,
     pub hosts: Option<Spanned<List<HostPattern>>>,
     pub guard: Option<Guard>,
+    pub gate: Option<Gate>,
     pub auth: Option<Auth>,
     pub routes: Option<Vec<Spanned<Route>>>,
     pub env: Option<IndexMap<Spanned<String>, EnvTemplate>>,
@@ -68,6 +70,7 @@ pub struct Secret {
     pub grants: Option<Spanned<List<Scope, true>>>,
     pub hosts: Option<Spanned<List<HostPattern, true>>>,
     pub guard: Option<Guard>,
+    pub gate: Option<Gate>,
     pub slots: Option<Spanned<List<Slot, true>>>,
     pub placeholder_prefix: Option<Prefix>,
 }

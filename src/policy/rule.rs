@@ -8,6 +8,7 @@ use globset::{Candidate, Glob, GlobBuilder, GlobMatcher};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use super::Email;
 use super::paths::PathPattern;
 use super::query::same_param;
 use super::readings::Reading;
@@ -52,6 +53,8 @@ pub struct Rule {
     pub action: Action,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub why: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approvers: Option<List<Email>>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tunnel: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -7,6 +7,7 @@ use serde_json_path::JsonPath;
 
 use super::auth::{Auth, Slot};
 use super::document::{Guard, Name, Scope};
+use super::gate::Gate;
 use super::paths::PathPattern;
 use super::rules::Rules;
 use crate::config::List;
@@ -25,6 +26,7 @@ pub struct Subject {
     pub hosts: Option<Vec<HostPattern>>,
     /// As written.
     pub guard: Option<Guard>,
+    pub gate: Option<Gate>,
     pub placeholder_prefix: String,
     /// Where its placeholder counts, beside the well-known headers.
     pub slots: Vec<Slot>,

@@ -1,5 +1,6 @@
 //! One request, from its first byte to its last. Its audit record is written when the last holder lets go.
 
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
@@ -12,6 +13,7 @@ use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
+use serde_json::json;
 
 use super::headers;
 use super::identify::Caller;
@@ -21,6 +23,7 @@ use super::target::Target;
 use crate::app::App;
 use crate::audit::Record;
 use crate::clock;
+use crate::events::Events;
 use crate::policy::{Action, FormFields, Placed, Reason};
 use crate::refusal::{About, Refusal};
 
@@ -53,7 +56,7 @@ pub struct Notes {
     pub permitted: bool,
     pub form: Option<FormFields>,
     pub approved: Vec<Reason>,
-    pub approved_by: Option<String>,
+    pub approved_by: BTreeSet<String>,
     pub secret_version: Option<i64>,
     pub status: Option<StatusCode>,
     pub error: Option<&'static str>,
@@ -164,6 +167,11 @@ impl Exchange {
         let mut notes = self.notes.lock();
         (notes.status, notes.error) = (Some(refusal.status()), Some(refusal.code().name()));
         let rule = notes.rule.as_ref().map(|rule| rule.label());
+        self.app().events.announce(Events::REFUSED, None, || {
+            let agent = self.caller.get().map(|caller| &caller.lease().terms.agent);
+            let (error, message) = (refusal.code().name(), refusal.to_string());
+            json!({ "requestId": self.id(), "agent": agent, "subject": notes.subject, "rule": rule, "error": error, "message": message })
+        });
         refusal.to_response(About { subject: notes.subject.as_deref(), rule, request_id: self.id() })
     }
 }
@@ -182,6 +190,7 @@ impl Drop for Exchange {
         }
         let lease = self.caller.get().map(Caller::lease).or(link.tunnel.get().map(|tunnel| &tunnel.lease));
         let origin = self.target.get().map(|target| &target.origin).or(link.tunnel.get().map(|tunnel| &tunnel.origin));
+        let approved_by = notes.approved_by.iter().cloned().reduce(|all, next| format!("{all}, {next}"));
         link.worker.audit.push(&Record {
             time: self.time,
             request_id: self.id(),
@@ -202,7 +211,7 @@ impl Drop for Exchange {
             subject: notes.subject.as_deref(),
             rule: notes.rule.as_ref().map(|rule| rule.label()),
             error: notes.error.or((!notes.finished).then_some("abandoned")),
-            approved_by: notes.approved_by.as_deref(),
+            approved_by: approved_by.as_deref(),
             status: notes.status.map(|status| status.as_u16()),
             bytes_up: notes.bytes_up,
             bytes_down: notes.bytes_down,

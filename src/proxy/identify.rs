@@ -52,7 +52,7 @@ pub fn identify(exchange: &Exchange) -> Result<&Caller, Refusal> {
 fn find_lease(exchange: &Exchange) -> Result<Arc<Lease>, Refusal> {
     let link = &exchange.link;
     match (link.tunnel.get(), &link.entrance) {
-        (Some(tunnel), _) => check_live(&tunnel.lease, exchange.time).map(|()| tunnel.lease.clone()),
+        (Some(tunnel), _) => tunnel.lease.check_live(exchange.time).map(|()| tunnel.lease.clone()),
         (None, Entrance::Fixed { lease, from }) if from.iter().any(|range| range.contains(link.client)) => {
             Ok(lease.clone())
         }
@@ -66,15 +66,6 @@ fn find_lease(exchange: &Exchange) -> Result<Arc<Lease>, Refusal> {
                 Refusal::new(Code::ProxyAuthRequired, message)
             }),
     }
-}
-
-/// A 407 from inside a tunnel would look like the origin's, so this one is a 403.
-pub fn check_live(lease: &Lease, now: i64) -> Result<(), Refusal> {
-    if lease.is_live(now) {
-        return Ok(());
-    }
-    Err(Refusal::new(Code::ProxyAuthRequired, "This lease has ended. Do not retry without a new one.")
-        .with_status(StatusCode::FORBIDDEN))
 }
 
 fn token(headers: &HeaderMap) -> Option<Vec<u8>> {

@@ -4,11 +4,11 @@ use http::{HeaderName, StatusCode};
 
 use super::exchange::Exchange;
 use super::identify::Caller;
+use super::retries::Identity;
 use super::target::Target;
 use super::upload::Content;
-use crate::approval::Request;
+use crate::approval::{Parked, Shown};
 use crate::config::Size;
-use crate::crypto::Fingerprint;
 use crate::policy::{KEY_HEADERS, Pending};
 use crate::refusal::{Code, Refusal};
 use crate::text::{excerpt, inert};
@@ -25,74 +25,38 @@ pub async fn ask(
     pending: Pending,
 ) -> Result<Content, Refusal> {
     let (app, head, lease) = (exchange.app(), &exchange.head, caller.lease());
-    let (method, url) = (target.method(head), format!("{}{}", target.origin, target.path_and_query));
-
-    let mut fingerprint = Fingerprint::default();
-    fingerprint.field(&lease.terms.agent).field(&lease.terms.conversation_id).field(method).field(&url);
-    pending.reasons().iter().fold(&mut fingerprint, |fingerprint, reason| fingerprint.field(&reason.key));
-    let mut lasting: Vec<_> = head.headers.iter().filter(|(name, _)| !changes_on_retry(name)).collect();
-    lasting.sort_by_key(|(name, _)| name.as_str());
-    lasting.iter().fold(&mut fingerprint, |fingerprint, (name, value)| fingerprint.field(name).field(value)).field("");
-
+    if lease.terms.unattended {
+        let message = "This request needs a person's approval, but its lease is unattended. Do not retry.";
+        return Err(Refusal::new(Code::NobodyToAsk, message));
+    }
     let limit = app.settings.limits.parked_body;
     let message =
         format!("This request needs approval, but its body is over {limit} (`limits.parked_body`). Do not retry.");
     let too_large = Refusal::new(Code::BodyUnreadable, message).with_status(StatusCode::PAYLOAD_TOO_LARGE);
-    let mut start = Vec::new();
+    let (mut identity, mut start) = (Identity::new(&lease.terms, target, head), Vec::new());
     let look = |bytes: &[u8]| {
-        fingerprint.stream(bytes);
+        identity.feed(bytes);
         start.extend(bytes.iter().take(PREVIEW - start.len()));
     };
     let content = content.keep(exchange, caller, (limit.0, too_large), look).await?;
-    if let Content::Kept(spool) = &content {
-        spool
-            .trailers
-            .iter()
-            .flatten()
-            .fold(&mut fingerprint, |fingerprint, (name, value)| fingerprint.field(name).field(value));
-    }
+    let body = if let Content::Kept(spool) = &content { Some(spool.clone()) } else { None };
 
-    let (fingerprint, summary) = (fingerprint.finish(), summary(&start, content.length().unwrap_or_default() as usize));
-    let request = || Request {
-        fingerprint: fingerprint.clone(),
-        lease: lease.clone(),
-        subject: pending.subject().cloned(),
-        method: method.into(),
-        url: inert(&url),
-        headers: head.headers.iter().map(|(name, value)| (name.to_string(), shown(name, value.as_bytes()))).collect(),
-        summary: summary.clone(),
-        reasons: pending.reasons().to_vec(),
+    let trailers = body.as_ref().and_then(|body| body.trailers.as_ref());
+    let fields = head.headers.iter().chain(trailers.into_iter().flatten());
+    let shown = Shown {
+        identity: identity.finish(trailers),
+        subject: pending.subject().map(|id| id.to_string()),
+        method: target.method(head).into(),
+        url: inert(&format!("{}{}", target.origin, target.path_and_query)),
+        headers: fields.map(|(name, value)| (name.to_string(), shown(name, value.as_bytes()))).collect(),
+        summary: summary(&start, body.as_ref().map_or(0, |body| body.length)),
     };
-    let yes = app.approvals.ask(request).await?;
+    let yes =
+        app.approvals.ask(Parked { shown, lease: lease.clone(), reasons: pending.reasons().to_vec(), body }).await?;
     let mut notes = exchange.notes.lock();
     notes.approved.extend(yes.reasons);
-    notes.approved_by = Some(yes.by);
+    notes.approved_by.extend(yes.by);
     Ok(content)
-}
-
-/// Dates, trace ids, retry counters and the like, which do not make a request another one.
-fn changes_on_retry(name: &HeaderName) -> bool {
-    const NAMES: [&str; 14] = [
-        "date",
-        "x-amz-date",
-        "traceparent",
-        "tracestate",
-        "baggage",
-        "b3",
-        "sentry-trace",
-        "x-amzn-trace-id",
-        "x-request-id",
-        "x-correlation-id",
-        "amz-sdk-request",
-        "amz-sdk-invocation-id",
-        "proxy-authorization",
-        "proxy-connection",
-    ];
-    let name = name.as_str();
-    NAMES.contains(&name)
-        || name.starts_with("x-b3-")
-        || name.ends_with("idempotency-key")
-        || name.ends_with("retry-count")
 }
 
 /// A token that the client brought is not the approver's to see.

@@ -7,7 +7,7 @@ use http::{Method, Response};
 use hyper::body::Incoming;
 
 use super::exchange::Exchange;
-use super::identify::{Caller, check_live, identify};
+use super::identify::{Caller, identify};
 use super::reply::Reply;
 use super::target::Target;
 use super::upload::Content;
@@ -50,13 +50,20 @@ async fn permit(
         exchange.notes.lock().form = Some(FormFields::new());
     }
     loop {
-        match decide(exchange, caller, target, &exchange.app().policy.current()) {
+        let verdict = {
+            let policy = exchange.app().policy.current();
+            let verdict = decide(exchange, caller, target, &policy);
+            let subject = verdict.subject().map(|id| &**id);
+            let suspension = exchange.app().suspensions.check(&policy, &caller.lease().terms.agent, subject);
+            suspension.inspect_err(|_| exchange.notes.lock().decision = Action::Deny).map(|()| verdict)
+        };
+        match verdict? {
             Verdict::Allow(permit) => return Ok((permit, content)),
             Verdict::Deny(denial) => return Err(denial.refusal),
             Verdict::NeedsForm(fields) => content = Box::pin(form::read(exchange, caller, content, fields)).await?,
             Verdict::Ask(pending) => content = Box::pin(park::ask(exchange, caller, target, content, pending)).await?,
         }
-        check_live(caller.lease(), clock::now())?;
+        caller.lease().check_live(clock::now())?;
     }
 }
 
@@ -76,20 +83,25 @@ fn decide(exchange: &Exchange, caller: &Caller, target: &Target, policy: &Policy
     notes.policy_version = Some(policy.version.clone());
     (notes.decision, notes.subject, notes.rule) =
         (verdict.action(), verdict.subject().cloned(), verdict.rule().cloned());
-    let verdict = verdict.given(&notes.approved);
+    let verdict = verdict.given(|reason| {
+        notes.approved.iter().any(|yes| yes.key == reason.key)
+            || exchange.app().approvals.ledger.releases.covering(terms, reason).is_some_and(|release| {
+                notes.approved.push(reason.clone());
+                notes.approved_by.insert(release.approved_by);
+                true
+            })
+    });
     notes.permitted = matches!(verdict, Verdict::Allow(_));
-    if notes.approved_by.is_some() && notes.permitted {
-        notes.decision = Action::Ask;
-    }
     verdict
 }
 
 /// Whether a request that is under way may go on.
 pub fn reconsider(exchange: &Exchange) -> Result<(), Refusal> {
     let Some((caller, target)) = exchange.caller.get().zip(exchange.target.get()) else { return Ok(()) };
-    check_live(caller.lease(), clock::now())?;
+    caller.lease().check_live(clock::now())?;
     let policy = exchange.app().policy.current();
     let mut notes = exchange.notes.lock();
+    exchange.app().suspensions.check(&policy, &caller.lease().terms.agent, notes.subject.as_deref())?;
     if !notes.permitted || notes.policy_version.as_ref() == Some(&policy.version) {
         return Ok(());
     }

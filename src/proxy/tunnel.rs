@@ -43,7 +43,11 @@ pub async fn open(
     }
     let (permit, version) = {
         let policy = exchange.app().policy.current();
-        (policy.tunnel(&caller.lease().terms.agent, &target.origin), policy.version.clone())
+        let agent = &caller.lease().terms.agent;
+        let permit = policy
+            .tunnel(agent, &target.origin)
+            .filter(|_| exchange.app().suspensions.check(&policy, agent, None).is_ok());
+        (permit, policy.version.clone())
     };
     let origin = match permit.filter(|_| exchange.link.worker.audit.check_writable().is_ok()) {
         Some(permit) => Box::pin(dial(exchange, permit, version)).await,

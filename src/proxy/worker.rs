@@ -31,10 +31,10 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(app: Arc<App>, dialer: Dialer) -> Self {
+    pub fn new(app: Arc<App>, dialer: Arc<Dialer>) -> Self {
         let descriptors =
             getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(1 << 20);
-        Self { app, dialer: dialer.into(), strangers: Quota::default(), descriptors }
+        Self { app, dialer, strangers: Quota::default(), descriptors }
     }
 
     /// Each connection may need a second descriptor for its origin, and some must be left for other leases.

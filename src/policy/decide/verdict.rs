@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::Destination;
 use crate::policy::subject::Route;
-use crate::policy::{Action, Placed, Subject};
+use crate::policy::{Action, Email, Placed, Subject};
 use crate::refusal::Refusal;
 
 pub enum Verdict {
@@ -42,10 +42,10 @@ impl Verdict {
         }
     }
 
-    /// The verdict once the `approved` reasons to ask are taken out.
-    pub fn given(self, approved: &[Reason]) -> Self {
+    /// The verdict once the reasons to ask that have had their yes are taken out.
+    pub fn given(self, mut has_yes: impl FnMut(&Reason) -> bool) -> Self {
         let Self::Ask(mut pending) = self else { return self };
-        pending.reasons.retain(|reason| approved.iter().all(|yes| yes.key != reason.key));
+        pending.reasons.retain(|reason| !has_yes(reason));
         if pending.reasons.is_empty() { Self::Allow(pending.permit) } else { Self::Ask(pending) }
     }
 }
@@ -122,6 +122,10 @@ pub struct Reason {
     /// Equal for the same subject, host and rule, wherever in the files that rule stands.
     pub key: String,
     pub why: String,
+    /// Empty means any owner.
+    pub approvers: Vec<Email>,
+    /// In words. `None` if a yes is for one use only.
+    pub longer_yes_covers: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -129,6 +133,7 @@ pub struct Reason {
 pub enum ReasonKind {
     Rule,
     HostGuard,
+    Gate,
 }
 
 #[derive(Debug)]

@@ -1,0 +1,31 @@
+//! `/events`.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::State;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use futures_util::{Stream, stream};
+
+use super::auth::Actor;
+use crate::app::App;
+
+/// Ends when its token is revoked or it has missed a question, so that the client knows to list them afresh.
+pub async fn stream(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+) -> Sse<impl Stream<Item = Result<Event, Infallible>>> {
+    let events = stream::unfold((app.events.listen(), app, actor), async |(mut listener, app, actor)| {
+        loop {
+            let event = listener.next().await.filter(|_| app.tokens.find(&actor.token_hash).is_some())?;
+            if actor.may_see(event.approvers.as_deref()) {
+                return Some((
+                    Ok(Event::default().event(event.kind).data(event.data.to_string())),
+                    (listener, app, actor),
+                ));
+            }
+        }
+    });
+    Sse::new(events).keep_alive(KeepAlive::default())
+}

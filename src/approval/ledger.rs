@@ -1,0 +1,214 @@
+//! Questions and standing yeses, in the store and in memory. A change is committed before anything acts on it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::question::{Asked, Question, State};
+use super::releases::{Release, Releases};
+use super::spool::StoredSpool;
+use super::{Spool, Spooler, webhook};
+use crate::clock;
+use crate::events::Events;
+use crate::lease::{Lease, Leases};
+use crate::policy::Reason;
+use crate::quota::{Claim, Quota};
+use crate::store::Store;
+
+/// How long a question can still be looked up after it expires.
+const KEPT_AFTER_EXPIRY: i64 = 3_600_000;
+
+pub struct Ledger {
+    pub releases: Releases,
+    /// Rings when the webhook has something new to deliver. `None` without a webhook.
+    pub(super) outbox: Option<tokio::sync::Notify>,
+    pub(super) store: Arc<Store>,
+    events: Events,
+    index: Mutex<Index>,
+}
+
+#[derive(Default)]
+struct Index {
+    by_id: HashMap<String, Arc<Question>>,
+    /// By the request's identity and a reason's key.
+    by_reason: HashMap<[String; 2], Arc<Question>>,
+    open_by_lease: HashMap<String, Quota>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored<A> {
+    asked: A,
+    state: State,
+    body: Option<StoredSpool>,
+}
+
+/// Questions' next states, and the standing yeses that come with them.
+#[derive(Default)]
+pub(super) struct Change {
+    pub states: Vec<(Arc<Question>, State)>,
+    pub releases: Vec<Release>,
+}
+
+impl Ledger {
+    pub(super) async fn load(
+        store: Arc<Store>,
+        leases: &Leases,
+        spooler: &Spooler,
+        events: Events,
+        has_webhook: bool,
+    ) -> Result<Self> {
+        let outbox = has_webhook.then(Default::default);
+        let ledger = Self { releases: Releases::default(), outbox, store, events, index: Mutex::default() };
+        ledger.forget_old().await?;
+        let db = &ledger.store.db;
+        for record in
+            sqlx::query_scalar::<_, String>("SELECT record FROM releases ORDER BY expires_at").fetch_all(db).await?
+        {
+            ledger.releases.insert(serde_json::from_str(&record)?);
+        }
+        let mut bodies = Vec::new();
+        for (id, sealed) in sqlx::query_as::<_, (String, String)>("SELECT id, sealed FROM questions ORDER BY forget_at")
+            .fetch_all(db)
+            .await?
+        {
+            let Stored::<Asked> { asked, state, body } = serde_json::from_slice(&ledger.store.unseal(&id, &sealed)?)?;
+            let lease = leases.get(&asked.lease_id).unwrap_or_else(|| Lease::absent(&asked.lease_id, &asked.terms));
+            let Ok(body) = body.map(|body| spooler.restore(&asked.terms.agent, body)).transpose() else {
+                tracing::warn!("the body of {id} is lost, so that question is dropped; a retry asks again");
+                continue;
+            };
+            bodies.extend(body.clone());
+            let slot = matches!(state, State::Pending).then(|| ledger.take_slot(&lease, usize::MAX)).flatten();
+            ledger.index(&Self::question(asked, lease, state, body, slot));
+        }
+        spooler.remove_all_but(&bodies)?;
+        Ok(ledger)
+    }
+
+    pub(super) fn question(
+        asked: Asked,
+        lease: Arc<Lease>,
+        state: State,
+        body: Option<Arc<Spool>>,
+        slot: Option<Claim>,
+    ) -> Arc<Question> {
+        Arc::new(Question { asked, lease, state: watch::Sender::new(state), open: Mutex::new((body, slot)) })
+    }
+
+    pub(super) fn take_slot(&self, lease: &Lease, limit: usize) -> Option<Claim> {
+        self.index.lock().open_by_lease.entry(lease.id.clone()).or_default().take_one(limit)
+    }
+
+    fn index(&self, question: &Arc<Question>) {
+        let (mut index, Asked { id, request, reasons, .. }) = (self.index.lock(), &question.asked);
+        index.by_id.insert(id.clone(), question.clone());
+        index
+            .by_reason
+            .extend(reasons.iter().map(|reason| ([request.identity.clone(), reason.key.clone()], question.clone())));
+    }
+
+    pub fn get(&self, id: &str) -> Option<Arc<Question>> {
+        self.index.lock().by_id.get(id).cloned()
+    }
+
+    /// The oldest first.
+    pub fn list(&self, wanted: impl Fn(&Question) -> bool) -> Vec<Arc<Question>> {
+        let mut questions: Vec<_> =
+            self.index.lock().by_id.values().filter(|question| wanted(question)).cloned().collect();
+        questions.sort_by_key(|question| question.asked.created_at);
+        questions
+    }
+
+    /// The question that this reason of this request already has.
+    pub(super) fn find(&self, identity: &str, reason: &Reason) -> Option<Arc<Question>> {
+        let index = self.index.lock();
+        index
+            .by_reason
+            .get(&[identity.into(), reason.key.clone()])
+            .filter(|question| question.takes_retries(clock::now()))
+            .cloned()
+    }
+
+    /// A new question is one whose next state is `Pending`.
+    pub(super) async fn commit(&self, Change { states, releases }: Change) -> Result<()> {
+        let mut announcements = Vec::new();
+        let mut transaction = self.store.db.begin().await?;
+        for (question, state) in &states {
+            let (Asked { id, expires_at, .. }, opens) = (&question.asked, matches!(state, State::Pending));
+            let stored = Stored {
+                asked: &question.asked,
+                state: state.clone(),
+                body: question.body().filter(|_| opens).map(|body| body.stored()),
+            };
+            sqlx::query("INSERT INTO questions (id, sealed, forget_at) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET sealed = $2")
+                .bind(id)
+                .bind(self.store.seal(id, &serde_json::to_vec(&stored)?)?)
+                .bind(expires_at + KEPT_AFTER_EXPIRY)
+                .execute(&mut *transaction)
+                .await?;
+            // Spending a yes is no news.
+            if matches!(*question.state.borrow(), State::Pending) {
+                announcements.push((
+                    if opens { webhook::REQUESTED } else { webhook::RESOLVED },
+                    question,
+                    question.view_in(state),
+                ));
+            }
+        }
+        for (kind, _, view) in announcements.iter().filter(|_| self.outbox.is_some()) {
+            webhook::enqueue(&self.store, &mut transaction, kind, view).await?;
+        }
+        for release in &releases {
+            let query = sqlx::query(
+                "INSERT INTO releases (id, record, expires_at) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET record = $2, expires_at = $3",
+            );
+            query
+                .bind(&release.id)
+                .bind(serde_json::to_string(release)?)
+                .bind(release.expires_at)
+                .execute(&mut *transaction)
+                .await?;
+        }
+        transaction.commit().await?;
+
+        releases.into_iter().for_each(|release| self.releases.insert(release));
+        for (question, state) in &states {
+            let opens = matches!(state, State::Pending);
+            question.body().into_iter().for_each(|body| body.outlive_process(opens));
+            if opens {
+                self.index(question);
+            } else {
+                *question.open.lock() = (None, None);
+            }
+            question.state.send_replace(state.clone());
+        }
+        for (kind, question, view) in announcements {
+            self.events.announce(kind, Some(&question.asked.approvers), || view);
+        }
+        self.outbox.iter().for_each(tokio::sync::Notify::notify_one);
+        Ok(())
+    }
+
+    /// Whether there was such a standing yes.
+    pub async fn revoke(&self, id: &str) -> Result<bool> {
+        let deleted = sqlx::query("DELETE FROM releases WHERE id = $1").bind(id).execute(&self.store.db).await?;
+        self.releases.retain(|release| release.id != id);
+        Ok(deleted.rows_affected() > 0)
+    }
+
+    pub async fn forget_old(&self) -> Result<()> {
+        let now = clock::now();
+        sqlx::query("DELETE FROM questions WHERE forget_at <= $1").bind(now).execute(&self.store.db).await?;
+        sqlx::query("DELETE FROM releases WHERE expires_at <= $1").bind(now).execute(&self.store.db).await?;
+        self.releases.retain(|release| now < release.expires_at);
+        let mut index = self.index.lock();
+        index.by_id.retain(|_, question| now < question.asked.expires_at + KEPT_AFTER_EXPIRY);
+        index.by_reason.retain(|_, question| question.takes_retries(now));
+        index.open_by_lease.retain(|_, open| open.used() > 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! What `GET /events` streams.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use tokio::sync::broadcast;
+
+use crate::policy::Email;
+
+const BACKLOG: usize = 4096;
+
+pub struct Event {
+    pub kind: &'static str,
+    /// For an event about a question: whom it names.
+    pub approvers: Option<Vec<Email>>,
+    pub data: Value,
+}
+
+/// Refusals have a channel of their own, so that an agent's flood of them cannot push out a question.
+#[derive(Clone)]
+pub struct Events([broadcast::Sender<Arc<Event>>; 2]);
+
+impl Default for Events {
+    fn default() -> Self {
+        Self([(); 2].map(|()| broadcast::Sender::new(BACKLOG)))
+    }
+}
+
+impl Events {
+    pub const REFUSED: &str = "request.refused";
+
+    /// `data` is made only if somebody listens.
+    pub fn announce(&self, kind: &'static str, approvers: Option<&[Email]>, data: impl FnOnce() -> Value) {
+        let [news, refusals] = &self.0;
+        let channel = if kind == Self::REFUSED { refusals } else { news };
+        if channel.receiver_count() > 0 {
+            let _ = channel.send(Arc::new(Event { kind, approvers: approvers.map(<[_]>::to_vec), data: data() }));
+        }
+    }
+
+    pub fn listen(&self) -> Listener {
+        Listener(self.0.each_ref().map(broadcast::Sender::subscribe))
+    }
+}
+
+pub struct Listener([broadcast::Receiver<Arc<Event>>; 2]);
+
+impl Listener {
+    /// `None` once it has missed something other than refusals.
+    pub async fn next(&mut self) -> Option<Arc<Event>> {
+        let [news, refusals] = &mut self.0;
+        loop {
+            tokio::select! {
+                biased;
+                event = news.recv() => return event.ok(),
+                event = refusals.recv() => if let Ok(event) = event { return Some(event) },
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The kill switch: scopes and subjects that are stopped, whatever policy says.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+
+use crate::policy::Policy;
+use crate::refusal::{Code, Refusal};
+use crate::store::Store;
+
+pub struct Suspensions {
+    store: Arc<Store>,
+    /// `instance`, `agent:NAME`, or a subject's id.
+    targets: ArcSwap<BTreeSet<String>>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Suspensions {
+    pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let targets: Vec<String> = sqlx::query_scalar("SELECT target FROM suspensions").fetch_all(&store.db).await?;
+        Ok(Self { store, targets: ArcSwap::from_pointee(targets.into_iter().collect()), writing: Default::default() })
+    }
+
+    pub fn list(&self) -> Arc<BTreeSet<String>> {
+        self.targets.load_full()
+    }
+
+    /// It is in force before it is stored, so that it works even when the store does not.
+    pub async fn set(&self, target: &str, suspended: bool) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        let mut targets = BTreeSet::clone(&self.list());
+        if suspended {
+            targets.insert(target.into());
+            self.targets.store(targets.into());
+            sqlx::query("INSERT INTO suspensions (target) VALUES ($1) ON CONFLICT DO NOTHING")
+                .bind(target)
+                .execute(&self.store.db)
+                .await?;
+        } else {
+            sqlx::query("DELETE FROM suspensions WHERE target = $1").bind(target).execute(&self.store.db).await?;
+            targets.remove(target);
+            self.targets.store(targets.into());
+        }
+        Ok(())
+    }
+
+    /// Suspending a secret also stops the connections that use it.
+    pub fn check(&self, policy: &Policy, agent: &str, subject: Option<&str>) -> Result<(), Refusal> {
+        let targets = self.targets.load();
+        if targets.is_empty() {
+            return Ok(());
+        }
+        let (scope, secret) = (format!("agent:{agent}"), subject.and_then(|id| policy.subject(id)?.secret.as_deref()));
+        match ["instance", &scope].into_iter().chain(subject).chain(secret).find(|target| targets.contains(*target)) {
+            Some(target) => Err(Refusal::new(Code::Denied, format!("An owner has suspended {target}. Do not retry."))),
+            None => Ok(()),
+        }
+    }
+}
