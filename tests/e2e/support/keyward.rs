@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio::process::Child;
 
-use super::{Home, PKI, Reply, SECRET, Sandbox, Wire, bearer, eventually, within};
+use super::{Call, Home, PKI, Reply, SECRET, Sandbox, Wire, bearer, eventually, within};
 
 pub struct Keyward {
     /// A lease of the agent `default`.
@@ -36,6 +36,18 @@ impl Keyward {
     pub async fn restart(&mut self) {
         self.server = Server::launch(&self.home).await;
         self.agent.proxy = self.server.proxy;
+    }
+
+    /// Kills the server without warning, and starts it again.
+    pub async fn crash(&mut self) {
+        self.server.stop(Signal::KILL).await;
+        self.restart().await;
+    }
+
+    /// Makes a token for the admin API.
+    pub async fn token_for(&self, role: &str, email: Option<&str>) -> String {
+        let issued = self.admin("POST /tokens", json!({"role": role, "email": email})).await.ok().json();
+        issued["token"].as_str().unwrap().into()
     }
 
     /// Calls the admin API as the owner. `line` is the method and the target; a null body is left out.
@@ -96,6 +108,27 @@ impl Keyward {
     pub async fn answer(&self, question: &Value, decision: &str) -> Reply {
         let line = format!("POST /approvals/{}", question["id"].as_str().unwrap());
         self.admin(&line, json!({"decision": decision})).await
+    }
+
+    pub async fn answer_as(&self, token: &str, question: &Value, reply: Value) -> Reply {
+        self.admin_as(Some(token), &format!("POST /approvals/{}", question["id"].as_str().unwrap()), reply).await
+    }
+
+    /// Sends a request that must outlast the hold, and returns its question.
+    pub async fn ask(&self, sandbox: &Sandbox, call: Call) -> Value {
+        let reply = sandbox.send(call).await;
+        reply.refused(503, "approval_pending");
+        self.look_up(&json!({"id": reply.json()["approvalId"]})).await
+    }
+
+    /// A question as it now stands.
+    pub async fn look_up(&self, question: &Value) -> Value {
+        self.admin(&format!("GET /approvals/{}", question["id"].as_str().unwrap()), Value::Null).await.ok().json()
+    }
+
+    /// Waits until this many questions are open.
+    pub async fn open_questions(&self, count: usize) -> Vec<Value> {
+        eventually("questions", async || Some(self.questions().await).filter(|open| open.len() == count)).await
     }
 
     /// Waits for the one open question, and says yes.
