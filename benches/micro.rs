@@ -30,6 +30,7 @@ fn decide(criterion: &mut Criterion) {
             let facts = Facts {
                 agent: "default",
                 only: None,
+                narrowed: None,
                 method: "GET",
                 origin,
                 path,

@@ -4,10 +4,16 @@ mod approvals;
 mod auth;
 mod error;
 mod events;
+mod guards;
+mod history;
 mod leases;
+mod openapi;
 mod routes;
+mod rules;
 mod secrets;
 mod server;
+mod subjects;
+mod tables;
 mod tokens;
 
 use std::io;
@@ -22,12 +28,14 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 pub(crate) use auth::owner_token;
 pub use routes::{Route, routes};
+pub(crate) use secrets::Format;
 
 use self::error::ApiError;
 use crate::app::App;
@@ -37,7 +45,7 @@ use crate::settings::Limits;
 
 const MOST_CONNECTIONS: usize = 1024;
 
-type Answer<T = Value> = Result<Json<T>, ApiError>;
+type Answer<T = Done> = Result<Json<T>, ApiError>;
 
 pub(crate) fn router(app: Arc<App>) -> Router {
     let add = |router: Router<_>, Route { path, roles, handler, .. }| match roles {
@@ -54,8 +62,13 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .with_state(app)
 }
 
-fn ok() -> Json<Value> {
-    Json(json!({ "ok": true }))
+#[derive(Serialize, JsonSchema)]
+struct Done {
+    ok: bool,
+}
+
+fn ok() -> Json<Done> {
+    Json(Done { ok: true })
 }
 
 /// A caller that hangs up must not leave a write in the store but not in force.

@@ -11,10 +11,13 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use crate::approval::{Approvals, Spooler};
+use crate::audit::Usage;
+use crate::changes::{BY_HAND, Changes};
 use crate::credential::Vault;
 use crate::events::Events;
 use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
 use crate::lease::Leases;
+use crate::narrowing::Narrowings;
 use crate::net::{Authority, StoredAuthority, tls};
 use crate::policy::{LivePolicy, Policy};
 use crate::settings::Settings;
@@ -33,6 +36,11 @@ pub struct App {
     pub tokens: Tokens,
     pub suspensions: Suspensions,
     pub events: Events,
+    pub changes: Changes,
+    pub narrowings: Narrowings,
+    pub usage: Arc<Usage>,
+    /// The policy that `changes` has got to.
+    pub recorded_policy: tokio::sync::Mutex<Arc<Policy>>,
     pub leases: Leases,
     pub approvals: Arc<Approvals>,
     pub spooler: Spooler,
@@ -50,6 +58,10 @@ impl App {
             vault: Vault::load(store.clone()).await?.into(),
             tokens: Tokens::load(store.clone()).await?,
             suspensions: Suspensions::load(store.clone()).await?,
+            changes: Changes(store.clone()),
+            narrowings: Narrowings::load(store.clone()).await?,
+            usage: Usage::load(store.clone()).await?.into(),
+            recorded_policy: policy.current().clone().into(),
             approvals: Approvals::load(store, &settings, &leases, &spooler, events.clone()).await?,
             leases,
             spooler,
@@ -100,22 +112,35 @@ impl App {
         self.policy.current().clone()
     }
 
+    /// Tells the change log and the event stream of a step from the `recorded` policy to a `new` one.
+    pub async fn record_policy(&self, recorded: &mut Arc<Policy>, new: Arc<Policy>, by: &str) -> Result<()> {
+        if recorded.version == new.version {
+            return Ok(());
+        }
+        self.events.announce("policy.loaded", None, || json!({ "policyVersion": new.version }));
+        self.changes.record_policy(by, std::mem::replace(recorded, new.clone()), new).await
+    }
+
     /// Never ends.
     pub async fn keep_tidy(&self) {
-        let mut version = self.policy.current().version.clone();
         for second in (0..600).cycle() {
-            let mut tidied = self.approvals.expire().await;
-            if second == 0 {
-                tidied = tidied.and(self.leases.forget_expired().await).and(self.approvals.ledger.forget_old().await);
-            }
-            if let Err(error) = tidied {
+            if let Err(error) = self.tidy(second == 0).await {
                 tracing::warn!("cannot tidy the store: {error:#}");
-            }
-            if std::mem::replace(&mut version, self.policy.current().version.clone()) != version {
-                self.events.announce("policy.loaded", None, || json!({ "policyVersion": version }));
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
+    }
+
+    async fn tidy(&self, thoroughly: bool) -> Result<()> {
+        self.approvals.expire().await?;
+        self.usage.save().await?;
+        if thoroughly {
+            self.leases.forget_expired().await?;
+            self.approvals.ledger.forget_old().await?;
+        }
+        let mut recorded = self.recorded_policy.lock().await;
+        let current = self.policy.current().clone();
+        self.record_policy(&mut recorded, current, BY_HAND).await
     }
 }
 

@@ -13,12 +13,12 @@ use futures_util::future::select_all;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
 
-pub use question::{Answerer, Lasts, Question, Reply, Shown, Status};
+pub use question::{Answerer, Lasts, Question, Reply, Shown, Status, View};
+pub use releases::Release;
 pub use spool::{Spool, Spooler};
 
 use self::ledger::{Change, Ledger};
 use self::question::{Answer, Asked, Decision, State};
-use self::releases::Release;
 use crate::clock;
 use crate::config::Span;
 use crate::crypto::new_id;
@@ -48,6 +48,8 @@ pub struct Parked {
     pub lease: Arc<Lease>,
     pub reasons: Vec<Reason>,
     pub body: Option<Arc<Spool>>,
+    /// A request made in advance leaves its yes for the use that follows.
+    pub spends: bool,
 }
 
 /// The reasons that have had a yes for this one request. If there are none, a standing yes may have come.
@@ -121,7 +123,11 @@ impl Approvals {
             parked.reasons.iter().filter(|reason| self.ledger.releases.covering(&parked.lease.terms, reason).is_none())
         {
             yes.reasons.push(reason.clone());
-            match self.ledger.find(&parked.shown.identity, reason) {
+            let in_advance = self
+                .ledger
+                .find(&Shown::in_advance(&parked.lease.terms), reason)
+                .filter(|known| known.status() == Status::Allowed);
+            match self.ledger.find(&parked.shown.identity, reason).or(in_advance) {
                 Some(known) if questions.iter().any(|question| Arc::ptr_eq(question, &known)) => {}
                 Some(known) => questions.push(known),
                 None => unasked.push(reason.clone()),
@@ -145,7 +151,9 @@ impl Approvals {
         if !pending.is_empty() {
             return Ok(Step::Wait(pending));
         }
-        self.ledger.commit(spending).await.map_err(unavailable)?;
+        if parked.spends {
+            self.ledger.commit(spending).await.map_err(unavailable)?;
+        }
         Ok(Step::Go(yes))
     }
 
@@ -157,6 +165,7 @@ impl Approvals {
     ) -> Result<Arc<Question>, Refusal> {
         let (Parked { shown, lease, body, .. }, now, limit) = (parked, clock::now(), self.open_limit);
         lease.check_live(now)?;
+        lease.check_attended()?;
         let slot = self.ledger.take_slot(lease, limit).ok_or_else(|| {
             let message = format!(
                 "This lease has {limit} questions open (`limits.open_questions`). Retry when some are answered."
@@ -248,6 +257,12 @@ impl Approvals {
             states.push((question.clone(), State::Allowed(answer)));
         }
         Ok(Change { states, releases })
+    }
+
+    /// Whether there was such a standing yes.
+    pub async fn revoke(&self, id: &str) -> anyhow::Result<bool> {
+        let _turn = self.turn.lock().await;
+        self.ledger.revoke(id).await
     }
 
     /// Closes the questions whose time or lease has ended.

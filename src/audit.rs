@@ -1,9 +1,13 @@
 //! The audit log: one JSON line for each request, written in batches by a thread of its own.
 
+mod search;
+mod usage;
+
 use std::collections::BTreeMap;
 use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,11 +18,15 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+pub use search::search;
+pub use usage::{Usage, Use};
+
 use crate::home::{Home, PRIVATE};
 use crate::policy::Action;
 use crate::refusal::{Code, Refusal};
 use crate::settings::AuditOutput;
 
+pub const FILE: &str = "audit.jsonl";
 const WRITE_EVERY: Duration = Duration::from_millis(50);
 /// A queue is shared out by agent only once it is this long, which a working disk never lets it get.
 const BACKLOG: usize = 8 << 20;
@@ -107,6 +115,7 @@ impl Field for &str {
 pub struct Audit {
     queues: Mutex<Vec<Arc<Queue>>>,
     output: Mutex<Output>,
+    usage: Arc<Usage>,
 }
 
 struct Output {
@@ -127,15 +136,17 @@ struct Waiting {
     lines: Vec<u8>,
     /// Bytes past the backlog, by agent.
     shares: HashMap<String, usize>,
+    /// Where each subject's latest use is among the lines.
+    uses: HashMap<String, Range<usize>>,
 }
 
 impl Audit {
-    pub fn open(home: &Home, output: AuditOutput) -> Result<Self> {
+    pub fn open(home: &Home, output: AuditOutput, usage: Arc<Usage>) -> Result<Self> {
         let sink: Box<dyn Write + Send> = match output {
             AuditOutput::Stdout => Box::new(io::stdout()),
             AuditOutput::File => Box::new(open_log(home).context("cannot open state/audit.jsonl")?),
         };
-        Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }) })
+        Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }), usage })
     }
 
     pub fn new_queue(&self) -> Arc<Queue> {
@@ -160,7 +171,9 @@ impl Audit {
                 let mut waiting = queue.waiting.lock();
                 std::mem::swap(&mut waiting.lines, &mut output.unwritten);
                 waiting.shares.clear();
+                let uses = std::mem::take(&mut waiting.uses);
                 drop(waiting);
+                uses.into_values().filter_map(|line| output.unwritten.get(line)).for_each(|line| self.usage.note(line));
                 output.write()
             })
         });
@@ -176,8 +189,7 @@ impl Audit {
 }
 
 fn open_log(home: &Home) -> io::Result<std::fs::File> {
-    let mut file =
-        OpenOptions::new().read(true).append(true).create(true).mode(PRIVATE).open(home.state("audit.jsonl"))?;
+    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(PRIVATE).open(home.state(FILE))?;
     // A crash can leave half a line, which must not spoil the next.
     let mut last = [b'\n'];
     if let Some(end) = file.metadata()?.len().checked_sub(1) {
@@ -208,6 +220,13 @@ impl Queue {
         let before = waiting.lines.len();
         // Writing to memory cannot fail.
         let _ = record.write(&mut waiting.lines);
+        if let Some(subject) = record.subject.filter(|_| record.secret_version.is_some()) {
+            let line = before..waiting.lines.len();
+            match waiting.uses.get_mut(subject) {
+                Some(latest) => *latest = line,
+                None => drop(waiting.uses.insert(subject.into(), line)),
+            }
+        }
         if before > BACKLOG {
             let added = waiting.lines.len() - before;
             *waiting.shares.entry(record.agent.unwrap_or_default().into()).or_default() += added;

@@ -17,13 +17,15 @@ pub use values::{List, Size, Span, Text, TextVisitor};
 pub struct Problem {
     /// The complaint alone.
     pub message: String,
+    /// The file's name, and an offset in it.
+    pub place: Option<(String, usize)>,
     /// The complaint with file, line and the text underlined.
     report: String,
 }
 
 impl Problem {
     pub fn in_file(name: &str, message: impl std::fmt::Display) -> Self {
-        Self { message: message.to_string(), report: format!("{name}: {message}") }
+        Self { message: message.to_string(), place: None, report: format!("{name}: {message}") }
     }
 }
 
@@ -65,10 +67,10 @@ impl SourceFile {
     }
 
     pub fn problem(&self, span: Range<usize>, message: impl Into<String>) -> Problem {
-        let message = message.into();
+        let (message, place) = (message.into(), Some((self.name.clone(), span.start)));
         let snippet = Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(span));
         let report = Renderer::plain().render(&[Level::ERROR.no_name().primary_title(&message).element(snippet)]);
-        Problem { message, report }
+        Problem { message, place, report }
     }
 }
 

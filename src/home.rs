@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -107,4 +109,30 @@ pub fn write_atomically(path: &Path, contents: &[u8], mode: u32) -> Result<File>
         Ok(file)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Replaces a file that somebody may be editing, unless it no longer holds what is `expected` (`None`: it does not
+/// exist). The two are swapped and the old one is then checked, which leaves no moment in which a save is lost.
+pub fn replace_if_unchanged(path: &Path, expected: Option<&str>, contents: &str) -> Result<bool> {
+    let replace = || -> io::Result<bool> {
+        let path = if expected.is_some() { path.canonicalize()? } else { path.into() };
+        let folder = path.parent().unwrap_or(&path);
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        draft.write_all(contents.as_bytes())?;
+        draft
+            .as_file()
+            .set_permissions(fs::metadata(&path).map_or(Permissions::from_mode(PUBLIC), |old| old.permissions()))?;
+        draft.as_file().sync_all()?;
+        let rename = |flags| renameat_with(CWD, draft.path(), CWD, &path, flags);
+        match rename(if expected.is_some() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE }) {
+            Err(Errno::EXIST | Errno::NOENT) => return Ok(false),
+            renamed => renamed?,
+        }
+        if expected.is_some() && fs::read_to_string(draft.path()).ok().as_deref() != expected {
+            rename(RenameFlags::EXCHANGE)?;
+            return Ok(false);
+        }
+        File::open(folder)?.sync_all().map(|()| true)
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use dashmap::DashMap;
 use hex::FromHex;
 use http::StatusCode;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
@@ -25,11 +26,13 @@ pub struct Lease {
     pub terms: Terms,
     /// Revoking sets it to zero, which reaches every connection that holds the lease.
     expires_at: AtomicI64,
+    /// It ends with its parent, and counts against its parent's limits.
+    parent: Option<Arc<Lease>>,
     pub connections: Quota,
     pub requests: Quota,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Terms {
     pub agent: String,
@@ -39,28 +42,30 @@ pub struct Terms {
     pub labels: BTreeMap<String, String>,
     /// Nobody watches, so what would be asked is refused.
     pub unattended: bool,
+    pub parent_id: Option<String>,
 }
 
 impl Lease {
-    fn new(id: String, terms: Terms, expires_at: i64) -> Arc<Self> {
-        Arc::new(Self {
-            id,
-            terms,
-            expires_at: expires_at.into(),
-            connections: Quota::default(),
-            requests: Quota::default(),
-        })
+    fn new(id: String, terms: Terms, expires_at: i64, parent: Option<Arc<Self>>) -> Arc<Self> {
+        let (connections, requests) =
+            parent.as_ref().map(|parent| (parent.connections.clone(), parent.requests.clone())).unwrap_or_default();
+        Arc::new(Self { id, terms, expires_at: expires_at.into(), parent, connections, requests })
+    }
+
+    /// The lease that an issuer made, and that this one descends from.
+    pub fn root(&self) -> &Self {
+        self.parent.as_deref().map_or(self, Self::root)
     }
 
     /// What a `[[proxy.listeners]]` port stands for.
     pub fn for_listener(address: SocketAddr, mut terms: Terms) -> Arc<Self> {
         terms.conversation_id = format!("{LISTENER}{address}");
-        Self::new(terms.conversation_id.clone(), terms, i64::MAX)
+        Self::new(terms.conversation_id.clone(), terms, i64::MAX, None)
     }
 
     /// In place of a lease that a stored question names and the store lacks: it has ended, unless it is a listener's.
     pub fn absent(id: &str, terms: &Terms) -> Arc<Self> {
-        Self::new(id.into(), terms.clone(), if id.starts_with(LISTENER) { i64::MAX } else { 0 })
+        Self::new(id.into(), terms.clone(), if id.starts_with(LISTENER) { i64::MAX } else { 0 }, None)
     }
 
     /// A 407 from inside a tunnel would look like the origin's, so this one is a 403.
@@ -72,8 +77,17 @@ impl Lease {
             .with_status(StatusCode::FORBIDDEN))
     }
 
+    pub fn check_attended(&self) -> Result<(), Refusal> {
+        let message = "This request needs a person's approval, but its lease is unattended. Do not retry.";
+        if self.terms.unattended { Err(Refusal::new(Code::NobodyToAsk, message)) } else { Ok(()) }
+    }
+
+    pub fn is_listeners(&self) -> bool {
+        self.id.starts_with(LISTENER)
+    }
+
     pub fn expires_at(&self) -> i64 {
-        self.expires_at.load(Relaxed)
+        self.expires_at.load(Relaxed).min(self.parent.as_ref().map_or(i64::MAX, |parent| parent.expires_at()))
     }
 
     pub fn is_live(&self, now: i64) -> bool {
@@ -92,12 +106,31 @@ impl Leases {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
         let query = sqlx::query_as("SELECT id, token_hash, terms, expires_at FROM leases WHERE expires_at > $1");
         let rows: Vec<(String, String, String, i64)> = query.bind(clock::now()).fetch_all(&store.db).await?;
-        let by_token = rows.into_iter().map(|(id, hash, terms, expires_at)| {
-            Ok((Digest::from_hex(hash)?, Lease::new(id, serde_json::from_str(&terms)?, expires_at)))
+        let rows = rows.into_iter().map(|(id, hash, terms, expires_at)| {
+            Ok((id, Digest::from_hex(hash)?, serde_json::from_str(&terms)?, expires_at))
         });
-        let by_token: DashMap<_, _> = by_token.collect::<Result<_>>()?;
-        let by_id = by_token.iter().map(|lease| (lease.id.clone(), lease.clone())).collect();
-        Ok(Self { store, by_token, by_id })
+        let mut waiting: Vec<(String, Digest, Terms, i64)> = rows.collect::<Result<_>>()?;
+        let leases = Self { store, by_token: DashMap::new(), by_id: DashMap::new() };
+        // Generation by generation. Those whose parent has ended are left over.
+        loop {
+            let ready: Vec<_> = waiting
+                .extract_if(.., |(_, _, terms, _)| {
+                    terms.parent_id.as_ref().is_none_or(|id| leases.by_id.contains_key(id))
+                })
+                .collect();
+            if ready.is_empty() {
+                return Ok(leases);
+            }
+            for (id, hash, terms, expires_at) in ready {
+                let parent = terms.parent_id.as_ref().and_then(|id| Some(leases.by_id.get(id)?.clone()));
+                leases.add(hash, Lease::new(id, terms, expires_at, parent));
+            }
+        }
+    }
+
+    fn add(&self, token_hash: Digest, lease: Arc<Lease>) {
+        self.by_token.insert(token_hash, lease.clone());
+        self.by_id.insert(lease.id.clone(), lease);
     }
 
     pub fn find(&self, token: &[u8], now: i64) -> Option<Arc<Lease>> {
@@ -105,8 +138,14 @@ impl Leases {
     }
 
     /// The lease and its token, which cannot be had again.
-    pub async fn issue(&self, mut terms: Terms, expires_at: i64) -> Result<(Arc<Lease>, String)> {
+    pub async fn issue(
+        &self,
+        mut terms: Terms,
+        expires_at: i64,
+        parent: Option<Arc<Lease>>,
+    ) -> Result<(Arc<Lease>, String)> {
         let (id, token) = (new_id("lease"), new_token("kwl"));
+        terms.parent_id = parent.as_ref().map(|parent| parent.id.clone());
         if terms.conversation_id.is_empty() {
             terms.conversation_id.clone_from(&id);
         }
@@ -117,9 +156,8 @@ impl Leases {
             .bind(expires_at)
             .execute(&self.store.db)
             .await?;
-        let lease = Lease::new(id, terms, expires_at);
-        self.by_token.insert(sha256(&token), lease.clone());
-        self.by_id.insert(lease.id.clone(), lease.clone());
+        let lease = Lease::new(id, terms, expires_at, parent);
+        self.add(sha256(&token), lease.clone());
         Ok((lease, token))
     }
 

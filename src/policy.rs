@@ -4,6 +4,7 @@ mod auth;
 mod compile;
 mod decide;
 mod document;
+mod edit;
 mod gate;
 mod live;
 mod paths;
@@ -14,22 +15,27 @@ mod rule;
 mod rules;
 mod subject;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::{HashMap, HashSet};
 
 pub use auth::{Auth, Slot, Template};
 pub use decide::{Attach, Denial, Facts, Pending, Permit, Reason, ReasonKind, Verdict};
-pub use document::{Name, Scope};
-pub use gate::Email;
-pub use live::LivePolicy;
+pub use document::{Delivery, Guard, Name, Scope};
+pub use edit::{Address, Fields};
+pub use gate::{Email, Gate, GateScope};
+pub use live::{EditError, LivePolicy};
 pub use present::{KEY_HEADERS, basic_login, same_header};
 pub use query::{FormFields, FormScanner, params, same_param};
-pub use rule::Action;
+pub use rule::{Action, Rule};
 pub use rules::Placed;
 pub use subject::{Connection, Subject};
 
+use crate::config::SourceFile;
 use crate::net::{HostIndex, HostPattern, Origin};
+
+/// The hosts that one agent has kept of each subject's list.
+pub type Narrowed = HashMap<String, Vec<HostPattern>>;
 
 /// One immutable snapshot of every policy file.
 #[derive(Debug)]
@@ -43,6 +49,9 @@ pub struct Policy {
     /// Hosts of the egress rules that say `encoded_slash = "data"`.
     slash_is_data: Vec<HostPattern>,
     has_tunnels: bool,
+    connections_by_secret: HashMap<Arc<str>, Vec<Arc<Subject>>>,
+    files: Vec<SourceFile>,
+    tables: OnceLock<Fields>,
 }
 
 impl Policy {
@@ -61,8 +70,26 @@ impl Policy {
         subjects
     }
 
-    pub fn egress_rules(&self) -> usize {
-        self.egress.list().len()
+    /// The rules, and the default.
+    pub fn egress(&self) -> (&[Arc<Placed>], &Placed) {
+        (self.egress.list(), &self.egress.default)
+    }
+
+    /// The connections that use a secret.
+    pub fn users_of(&self, secret: &str) -> &[Arc<Subject>] {
+        self.connections_by_secret.get(secret).map_or(&[], Vec::as_slice)
+    }
+
+    /// The table of a connection's secret, whose guard and gate bind the connection too.
+    fn secret_behind(&self, subject: &Subject) -> Option<&Arc<Subject>> {
+        self.subject(subject.secret.as_ref().filter(|name| **name != subject.id)?)
+    }
+
+    /// What must be released before `subject` is used.
+    pub fn gates(&self, subject: &Subject) -> Vec<Reason> {
+        let gated = [subject].into_iter().chain(self.secret_behind(subject).map(Arc::as_ref));
+        // A value that has been handed over cannot be taken back after one use.
+        gated.filter_map(|own| Some(own.gate.as_ref()?.reason(&own.id, subject.delivery == Delivery::Raw))).collect()
     }
 
     /// A connection with several patterns that cover `origin` comes once for each.

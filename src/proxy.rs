@@ -6,6 +6,7 @@ mod exchange;
 mod form;
 mod headers;
 mod identify;
+mod internal;
 mod link;
 mod park;
 mod pipeline;
@@ -50,6 +51,7 @@ impl Proxy {
         app: &Arc<App>,
         audit: &Audit,
         dialer: Arc<Dialer>,
+        admin: axum::Router,
         main: TcpListener,
         fixed: Vec<TcpListener>,
     ) -> Result<Self> {
@@ -65,7 +67,7 @@ impl Proxy {
             doors.push((socket, None, fixed_entrance(listener)));
         }
 
-        let shared = Arc::new(Shared::new(app.clone(), dialer));
+        let shared = Arc::new(Shared::new(app.clone(), dialer, admin));
         let stop = CancellationToken::new();
         let count = settings.workers.map_or_else(std::thread::available_parallelism, Ok)?.get();
         let started = (0..count).map(|_| Worker::start(shared.clone(), audit.new_queue(), stop.clone()));

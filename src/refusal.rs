@@ -117,6 +117,10 @@ impl Refusal {
         self.0.code
     }
 
+    pub fn approval_id(&self) -> Option<&str> {
+        self.0.approval_id.as_deref()
+    }
+
     pub fn status(&self) -> StatusCode {
         self.0.status
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::lease::Terms;
-use crate::policy::Policy;
+use crate::policy::{Policy, Subject};
 
 /// httpx throws on a range or a bracketed address here.
 const NO_PROXY: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
@@ -34,12 +34,25 @@ pub struct Sandbox<'a> {
 }
 
 impl Sandbox<'_> {
-    pub fn variables(&self, policy: &Policy, lease: &Terms) -> BTreeMap<String, String> {
+    /// `raw_value` gives what is handed over in place of a subject's placeholder, if anything.
+    pub fn variables(
+        &self,
+        policy: &Policy,
+        lease: &Terms,
+        raw_value: impl Fn(&Subject) -> Option<String>,
+    ) -> BTreeMap<String, String> {
         let mut subjects = policy.subjects();
         subjects.retain(|subject| subject.is_usable(&lease.agent, lease.only.as_deref()));
         // Where both name one variable the secret's placeholder wins, because it works on the connection's hosts too.
         subjects.sort_by_key(|subject| subject.connection.is_none());
-        let mut variables: BTreeMap<_, _> = subjects.iter().flat_map(|subject| subject.env.iter().cloned()).collect();
+        let mut variables = BTreeMap::new();
+        for subject in subjects {
+            let value = raw_value(subject);
+            let fill = |text: &String| {
+                value.as_ref().and_then(|value| subject.swap(text, value)).unwrap_or_else(|| text.clone())
+            };
+            variables.extend(subject.env.iter().map(|(name, text)| (name.clone(), fill(text))));
+        }
 
         let no_proxy: Vec<_> = NO_PROXY.into_iter().chain(self.no_proxy.iter().map(String::as_str)).collect();
         for (name, value) in

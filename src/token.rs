@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use dashmap::DashMap;
 use hex::FromHex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
@@ -12,7 +13,7 @@ use crate::crypto::{Digest, new_id, new_token, sha256};
 use crate::policy::Email;
 use crate::store::Store;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     /// Everything
@@ -23,9 +24,12 @@ pub enum Role {
     Issuer,
     /// Reads questions, and answers for a person whom it has verified
     Relay,
+    /// A lease, at keyward.internal
+    #[value(skip)]
+    Agent,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Holder {
     pub id: String,

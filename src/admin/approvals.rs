@@ -4,45 +4,47 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::State;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::auth::Actor;
 use super::error::{ApiError, Id, Params, Sent};
 use super::{Answer, ok};
 use crate::app::App;
-use crate::approval::{AnswerError, Answerer, Question, Reply, Status};
+use crate::approval::{AnswerError, Answerer, Question, Release, Reply, Status, View};
 use crate::config::Span;
 use crate::token::Role;
 
 const LONGEST_WAIT: Span = Span::seconds(300);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Filter {
     state: Option<Status>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Wait {
     wait: Option<Span>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Questions {
+    approvals: Vec<View>,
 }
 
 pub async fn list(
     State(app): State<Arc<App>>,
     Extension(actor): Extension<Actor>,
     Params(filter): Params<Filter>,
-) -> Json<Value> {
-    let wanted = |question: &Question| {
-        actor.may_see(Some(&question.asked.approvers)) && filter.state.is_none_or(|state| question.status() == state)
-    };
-    Json(
-        json!({ "approvals": app.approvals.ledger.list(wanted).iter().map(|question| question.view()).collect::<Vec<_>>() }),
-    )
+) -> Json<Questions> {
+    let wanted =
+        |question: &Question| actor.may_read(question) && filter.state.is_none_or(|state| question.status() == state);
+    Json(Questions { approvals: app.approvals.ledger.list(wanted).iter().map(|question| question.view()).collect() })
 }
 
 pub async fn show(
@@ -50,7 +52,7 @@ pub async fn show(
     Extension(actor): Extension<Actor>,
     Id(id): Id,
     Params(Wait { wait }): Params<Wait>,
-) -> Answer {
+) -> Answer<View> {
     let question = find(&app, &actor, &id)?;
     if let Some(wait) = wait {
         let _ = tokio::time::timeout(wait.0.min(LONGEST_WAIT.0), question.settled()).await;
@@ -58,23 +60,34 @@ pub async fn show(
     Ok(Json(question.view()))
 }
 
-/// As a download, so that no browser runs what an agent wrote.
+/// Marked so that no browser runs what an agent wrote.
+pub struct Download(Body);
+
+impl IntoResponse for Download {
+    fn into_response(self) -> Response {
+        (
+            [
+                (CONTENT_TYPE, "application/octet-stream"),
+                (CONTENT_DISPOSITION, "attachment"),
+                (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            ],
+            self.0,
+        )
+            .into_response()
+    }
+}
+
 pub async fn body(
     State(app): State<Arc<App>>,
     Extension(actor): Extension<Actor>,
     Id(id): Id,
-) -> Result<impl IntoResponse, ApiError> {
+) -> Result<Download, ApiError> {
     let question = find(&app, &actor, &id)?;
     let body = question.body();
     if question.status() != Status::Pending {
         return Err(ApiError::not_found("A body is kept only while its question is pending."));
     }
-    let headers = [
-        (CONTENT_TYPE, "application/octet-stream"),
-        (CONTENT_DISPOSITION, "attachment"),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    Ok((headers, body.map_or_else(Body::empty, |body| Body::new(body.read()))))
+    Ok(Download(body.map_or_else(Body::empty, |body| Body::new(body.read()))))
 }
 
 pub async fn answer(
@@ -82,7 +95,7 @@ pub async fn answer(
     Extension(actor): Extension<Actor>,
     Id(id): Id,
     Sent(reply): Sent<Reply>,
-) -> Answer {
+) -> Answer<View> {
     let (question, holder) = (find(&app, &actor, &id)?, &actor.holder);
     let person = match (holder.role, reply.by.clone()) {
         (Role::Relay, None) => return Err(ApiError::invalid("by: a relay must name the person whom it answers for.")),
@@ -101,19 +114,23 @@ pub async fn answer(
 }
 
 fn find(app: &App, actor: &Actor, id: &str) -> Result<Arc<Question>, ApiError> {
-    let question = app.approvals.ledger.get(id).filter(|question| actor.may_see(Some(&question.asked.approvers)));
+    let question = app.approvals.ledger.get(id).filter(|question| actor.may_read(question));
     question.ok_or_else(|| ApiError::not_found("There is no such question."))
 }
 
-pub async fn releases(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({ "releases": app.approvals.ledger.releases.list() }))
+#[derive(Serialize, JsonSchema)]
+pub struct Releases {
+    releases: Vec<Release>,
 }
 
-pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
-    app.approvals
-        .ledger
-        .revoke(&id)
-        .await?
-        .then(ok)
-        .ok_or_else(|| ApiError::not_found("There is no such standing yes."))
+pub async fn releases(State(app): State<Arc<App>>) -> Json<Releases> {
+    Json(Releases { releases: app.approvals.ledger.releases.list() })
+}
+
+pub async fn revoke(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(id): Id) -> Answer {
+    if !app.approvals.revoke(&id).await? {
+        return Err(ApiError::not_found("There is no such standing yes."));
+    }
+    app.changes.record(&actor.name(), &format!("revoked {id}")).await?;
+    Ok(ok())
 }

@@ -11,8 +11,10 @@ use http::{HeaderMap, StatusCode};
 
 use super::error::ApiError;
 use crate::app::App;
+use crate::approval::Question;
 use crate::crypto::{Digest, new_token, sha256};
 use crate::home::{Home, PRIVATE, write_atomically};
+use crate::lease::{Lease, Terms};
 use crate::policy::Email;
 use crate::token::{Holder, Role};
 
@@ -38,14 +40,45 @@ pub fn owner_token(home: &Home) -> Result<String> {
     Ok(token.trim().into())
 }
 
-/// The holder of the token that a call came with.
+/// Who a call comes from.
 #[derive(Clone)]
 pub struct Actor {
     pub holder: Arc<Holder>,
     pub token_hash: Digest,
+    /// For an agent.
+    pub lease: Option<Arc<Lease>>,
 }
 
 impl Actor {
+    fn agent(lease: &Arc<Lease>) -> Self {
+        let holder =
+            Holder { id: format!("agent:{}", lease.terms.agent), role: Role::Agent, email: None, created_at: 0 };
+        Self { holder: holder.into(), token_hash: Digest::default(), lease: Some(lease.clone()) }
+    }
+
+    /// What the change log calls them.
+    pub fn name(&self) -> String {
+        self.holder.email.as_ref().map_or_else(|| self.holder.id.clone(), Email::to_string)
+    }
+
+    /// An agent may name no agent or conversation but its own.
+    pub fn check_own(&self, agent: Option<&str>, conversation: Option<&str>) -> Result<(), ApiError> {
+        let strays = |lease: &Arc<Lease>| {
+            agent.is_some_and(|agent| agent != lease.terms.agent)
+                || conversation.is_some_and(|id| id != lease.terms.conversation_id)
+        };
+        match self.lease.as_ref().is_some_and(strays) {
+            true => Err(ApiError::forbidden("An agent acts only for itself, in its own conversation.")),
+            false => Ok(()),
+        }
+    }
+
+    pub fn may_read(&self, question: &Question) -> bool {
+        let Terms { agent, conversation_id, .. } = &question.asked.terms;
+        self.may_see(Some(&question.asked.approvers))
+            || (self.lease.is_some() && self.check_own(Some(agent), Some(conversation_id)).is_ok())
+    }
+
     /// `approvers` are those that a question names. Without them it is about something else, which is for owners.
     pub fn may_see(&self, approvers: Option<&[Email]>) -> bool {
         match self.holder.role {
@@ -54,7 +87,7 @@ impl Actor {
             Role::Member => {
                 approvers.zip(self.holder.email.as_ref()).is_some_and(|(approvers, own)| approvers.contains(own))
             }
-            Role::Issuer => false,
+            Role::Issuer | Role::Agent => false,
         }
     }
 }
@@ -66,8 +99,9 @@ pub async fn admit(
 ) -> Result<Response, ApiError> {
     let actor = token(request.headers())
         .map(sha256)
-        .and_then(|token_hash| Some(Actor { holder: app.tokens.find(&token_hash)?, token_hash }));
-    let actor = actor.ok_or_else(|| {
+        .and_then(|token_hash| Some(Actor { holder: app.tokens.find(&token_hash)?, token_hash, lease: None }));
+    // Only the proxy can put a lease there.
+    let actor = request.extensions().get().map(Actor::agent).or(actor).ok_or_else(|| {
         ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", "Send a valid token as `Authorization: Bearer TOKEN`.")
     })?;
     if !roles.contains(&actor.holder.role) {

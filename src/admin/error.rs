@@ -6,21 +6,28 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
 
+use crate::refusal::Refusal;
 use crate::text::excerpt;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ApiError {
+    #[serde(skip)]
     status: StatusCode,
+    #[serde(rename = "error")]
     code: &'static str,
     message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    approval_id: Option<String>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into() }
+        Self { status, code, message: message.into(), approval_id: None }
     }
 
     pub fn malformed(message: impl Into<String>) -> Self {
@@ -44,6 +51,10 @@ impl ApiError {
         Self::new(StatusCode::CONFLICT, "conflict", message)
     }
 
+    pub fn too_many(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "limit_exceeded", message)
+    }
+
     pub fn wrong_method() -> Self {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "This route does not take that method.")
     }
@@ -60,9 +71,18 @@ impl From<anyhow::Error> for ApiError {
     }
 }
 
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        Self {
+            approval_id: refusal.approval_id().map(String::from),
+            ..Self::new(refusal.status(), refusal.code().name(), refusal.to_string())
+        }
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(json!({ "error": self.code, "message": self.message }))).into_response()
+        (self.status, Json(self)).into_response()
     }
 }
 
@@ -118,10 +138,10 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Params<T> {
     }
 }
 
-/// The path's one variable part.
-pub struct Id(pub String);
+/// The path's variable parts.
+pub struct Id<T = String>(pub T);
 
-impl<S: Sync + Send> FromRequestParts<S> for Id {
+impl<S: Sync + Send, T: DeserializeOwned + Send> FromRequestParts<S> for Id<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {

@@ -4,28 +4,32 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
+use super::auth::Actor;
 use super::error::{ApiError, Id, Params, Sent};
 use super::{Answer, ok};
 use crate::app::App;
 use crate::clock;
 use crate::config::Span;
 use crate::lease::{Lease, Terms};
+use crate::policy::{Delivery, Policy, Subject};
 use crate::sandbox::Sandbox;
 use crate::text::excerpt;
 
 const DEFAULT_TTL: Span = Span::seconds(24 * 3600);
+const MOST_CHILDREN: usize = 100;
 /// They are copied into every audit record.
 const MOST_LABEL_BYTES: usize = 2048;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewLease {
-    agent: String,
+    /// An agent may leave it out.
+    agent: Option<String>,
     conversation_id: Option<String>,
     ttl: Option<Span>,
     only: Option<Vec<String>>,
@@ -38,7 +42,7 @@ pub struct NewLease {
     unattended: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Issued {
     id: String,
@@ -49,11 +53,28 @@ pub struct Issued {
     ca_pem: String,
 }
 
-pub async fn issue(State(app): State<Arc<App>>, Sent(new): Sent<NewLease>) -> Answer<Issued> {
-    let NewLease { agent, conversation_id, ttl, only, labels, no_proxy, certs_dir, unattended } = new;
-    let policy = app.fresh_policy().await;
+pub async fn issue(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Sent(new): Sent<NewLease>,
+) -> Answer<Issued> {
+    let NewLease { agent, mut conversation_id, ttl, mut only, mut labels, no_proxy, certs_dir, mut unattended } = new;
+    actor.check_own(agent.as_deref(), conversation_id.as_deref())?;
+    let (policy, parent) = (app.fresh_policy().await, actor.lease);
+    let agent = agent
+        .or(parent.as_ref().map(|parent| parent.terms.agent.clone()))
+        .ok_or_else(|| ApiError::invalid("agent: it is required."))?;
     if !policy.has_agent(&agent) {
         return Err(ApiError::invalid(format!("agent: no policy file has [agents.{}].", excerpt(&agent, 128))));
+    }
+    static COUNTING_CHILDREN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let mut _counting = None;
+    if let Some(parent) = &parent {
+        _counting = Some(COUNTING_CHILDREN.lock().await);
+        check_child(&app, parent, only.as_deref())?;
+        (conversation_id, only) = (Some(parent.terms.conversation_id.clone()), only.or(parent.terms.only.clone()));
+        labels.extend(parent.terms.labels.clone());
+        unattended |= parent.terms.unattended;
     }
     let usable = |id: &String| policy.subject(id).is_some_and(|subject| subject.is_granted_to(&agent));
     if let Some((place, id)) = only.iter().flatten().enumerate().find(|(_, id)| !usable(id)) {
@@ -76,11 +97,41 @@ pub async fn issue(State(app): State<Arc<App>>, Sent(new): Sent<NewLease>) -> An
     }
 
     let expires_at = clock::now() + ttl.unwrap_or(DEFAULT_TTL).millis();
-    let (lease, token) =
-        app.leases.issue(Terms { agent, conversation_id, only, labels, unattended }, expires_at).await?;
+    let terms = Terms { agent, conversation_id, only, labels, unattended, parent_id: None };
+    let (lease, token) = app.leases.issue(terms, expires_at, parent).await?;
     let proxy_url = app.proxy_url(&token);
-    let env = Sandbox { proxy_url: &proxy_url, certs: &certs, no_proxy: &no_proxy }.variables(&policy, &lease.terms);
-    Ok(Json(Issued { id: lease.id.clone(), token, expires_at, proxy_url, env, ca_pem: app.authority.pem().into() }))
+    let sandbox = Sandbox { proxy_url: &proxy_url, certs: &certs, no_proxy: &no_proxy };
+    let env = sandbox.variables(&policy, &lease.terms, |subject| raw_value(&app, &policy, &lease.terms, subject));
+    Ok(Json(Issued {
+        id: lease.id.clone(),
+        token,
+        expires_at: lease.expires_at(),
+        proxy_url,
+        env,
+        ca_pem: app.authority.pem().into(),
+    }))
+}
+
+fn check_child(app: &App, parent: &Lease, only: Option<&[String]>) -> Result<(), ApiError> {
+    let is_wider =
+        only.zip(parent.terms.only.as_ref()).is_some_and(|(only, parents)| only.iter().any(|id| !parents.contains(id)));
+    if is_wider || parent.is_listeners() {
+        return Err(ApiError::forbidden("An agent can make only a narrower child of a lease that it holds."));
+    }
+    if app.leases.list(|lease| lease.terms.parent_id.is_some() && lease.root().id == parent.root().id).len()
+        >= MOST_CHILDREN
+    {
+        return Err(ApiError::too_many(format!("A lease can have {MOST_CHILDREN} children.")));
+    }
+    Ok(())
+}
+
+/// The value itself, where the owner wrote `raw` and every gate has been released for the conversation.
+fn raw_value(app: &App, policy: &Policy, terms: &Terms, subject: &Subject) -> Option<String> {
+    let handed_over = subject.delivery == Delivery::Raw
+        && app.suspensions.check(policy, &terms.agent, Some(&subject.id)).is_ok()
+        && policy.gates(subject).iter().all(|gate| app.approvals.ledger.releases.covering(terms, gate).is_some());
+    Some(app.vault.get(subject.secret.as_ref().filter(|_| handed_over)?)?.reveal().into())
 }
 
 pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
@@ -93,7 +144,7 @@ pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
     Ok(ok())
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Labelled {
     /// `NAME=VALUE`.
@@ -113,7 +164,7 @@ impl Labelled {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Listed {
     id: String,
@@ -135,7 +186,7 @@ pub async fn list(
     Ok(Json([("leases", filter.leases(&app)?.iter().map(Listed::of).collect())].into()))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Renewal {
     ttl: Option<Span>,
@@ -148,9 +199,15 @@ pub async fn renew(State(app): State<Arc<App>>, Id(id): Id, Sent(Renewal { ttl }
         .ok_or_else(|| ApiError::not_found("There is no such lease, or it has ended."))
 }
 
-pub async fn revoke_labelled(State(app): State<Arc<App>>, Params(filter): Params<Labelled>) -> Answer {
+#[derive(Serialize, JsonSchema)]
+pub struct Revoked {
+    ok: bool,
+    revoked: usize,
+}
+
+pub async fn revoke_labelled(State(app): State<Arc<App>>, Params(filter): Params<Labelled>) -> Answer<Revoked> {
     filter.label.as_ref().ok_or_else(|| ApiError::malformed("Say which leases to revoke, with ?label=NAME=VALUE."))?;
     let leases = filter.leases(&app)?;
     app.leases.revoke(&leases).await?;
-    Ok(Json(json!({ "ok": true, "revoked": leases.len() })))
+    Ok(Json(Revoked { ok: true, revoked: leases.len() }))
 }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use axum::handler::Handler;
 use axum::routing::{MethodFilter, MethodRouter, on};
 use http::Method;
+use schemars::SchemaGenerator;
 
-use super::{approvals, events, leases, secrets, server, tokens};
+use super::openapi::{self, Described, Operation};
+use super::{approvals, events, guards, history, leases, rules, secrets, server, tables, tokens};
 use crate::app::App;
 use crate::token::Role::{self, *};
 
@@ -16,39 +18,68 @@ pub struct Route {
     /// `None` needs no token.
     pub(super) roles: Option<&'static [Role]>,
     pub(super) handler: MethodRouter<Arc<App>>,
+    pub(super) operation: fn(&mut SchemaGenerator) -> Operation,
 }
 
-fn route<T: 'static>(
+fn route<T: 'static, A, H: Handler<T, Arc<App>> + Described<A>>(
     method: Method,
     path: &'static str,
     roles: Option<&'static [Role]>,
-    handler: impl Handler<T, Arc<App>>,
+    handler: H,
 ) -> Route {
     let handler =
         MethodFilter::try_from(method.clone()).map_or_else(|_| MethodRouter::new(), |filter| on(filter, handler));
-    Route { method, path, roles, handler }
+    Route { method, path, roles, handler, operation: H::operation }
 }
 
 pub fn routes() -> Vec<Route> {
     const OWNERS: Option<&[Role]> = Some(&[Owner]);
     const ISSUERS: Option<&[Role]> = Some(&[Owner, Issuer]);
     const APPROVERS: Option<&[Role]> = Some(&[Owner, Member, Relay]);
+    const READERS: Option<&[Role]> = Some(&[Owner, Member]);
+    const READERS_AND_AGENTS: Option<&[Role]> = Some(&[Owner, Member, Agent]);
+    const OWNERS_AND_AGENTS: Option<&[Role]> = Some(&[Owner, Agent]);
     vec![
         route(Method::GET, "/healthz", None, server::health),
         route(Method::GET, "/ca.pem", None, server::ca),
+        route(Method::GET, "/openapi.json", None, openapi::document),
+        route(Method::GET, "/me", Some(&[Agent]), rules::me),
+        route(Method::GET, "/changes", OWNERS, history::changes),
+        route(Method::GET, "/audit", OWNERS, history::audit),
         route(Method::GET, "/status", OWNERS, server::status),
         route(Method::PUT, "/suspensions/{target}", OWNERS, server::suspend),
         route(Method::DELETE, "/suspensions/{target}", OWNERS, server::resume),
-        route(Method::GET, "/secrets", Some(&[Owner, Member]), secrets::list),
+        route(Method::GET, "/secrets", READERS_AND_AGENTS, secrets::list),
         route(Method::POST, "/secrets", OWNERS, secrets::set),
         route(Method::DELETE, "/secrets/{key}", OWNERS, secrets::remove),
+        route(Method::POST, "/secrets/generate", OWNERS_AND_AGENTS, secrets::generate),
+        route(Method::GET, "/secrets/inventory", READERS, secrets::inventory),
+        route(Method::POST, "/secrets/reveal", OWNERS, secrets::reveal),
+        route(Method::PUT, "/secrets/{key}/grants/{scope}", OWNERS, secrets::grant::<true>),
+        route(Method::DELETE, "/secrets/{key}/grants/{scope}", OWNERS, secrets::grant::<false>),
+        route(Method::GET, "/secrets/gates", READERS_AND_AGENTS, guards::gates),
+        route(Method::PUT, "/secrets/gates/{subject}", OWNERS, guards::set_gate),
+        route(Method::DELETE, "/secrets/gates/{subject}", OWNERS, guards::remove_gate),
+        route(Method::GET, "/secrets/hosts", READERS_AND_AGENTS, guards::guards),
+        route(Method::PUT, "/secrets/hosts/{subject}", OWNERS_AND_AGENTS, guards::set_guard),
+        route(Method::GET, "/secrets/policy/{subject}", READERS_AND_AGENTS, rules::show),
+        route(Method::PUT, "/secrets/policy/{subject}", OWNERS, rules::put),
+        route(Method::POST, "/secrets/request", OWNERS_AND_AGENTS, guards::request),
+        route(Method::GET, "/connections", READERS, tables::list::<true>),
+        route(Method::GET, "/connections/{id}", READERS, tables::show::<true>),
+        route(Method::PUT, "/connections/{id}", OWNERS, tables::put::<true>),
+        route(Method::DELETE, "/connections/{id}", OWNERS, tables::remove::<true>),
+        route(Method::GET, "/connectors", READERS, tables::list::<false>),
+        route(Method::GET, "/connectors/{id}", READERS, tables::show::<false>),
+        route(Method::PUT, "/connectors/{id}", OWNERS, tables::put::<false>),
+        route(Method::DELETE, "/connectors/{id}", OWNERS, tables::remove::<false>),
         route(Method::GET, "/leases", ISSUERS, leases::list),
-        route(Method::POST, "/leases", ISSUERS, leases::issue),
+        route(Method::POST, "/leases", Some(&[Owner, Issuer, Agent]), leases::issue),
         route(Method::DELETE, "/leases", ISSUERS, leases::revoke_labelled),
         route(Method::PATCH, "/leases/{id}", ISSUERS, leases::renew),
         route(Method::DELETE, "/leases/{id}", ISSUERS, leases::revoke),
         route(Method::GET, "/approvals", APPROVERS, approvals::list),
-        route(Method::GET, "/approvals/{id}", APPROVERS, approvals::show),
+        route(Method::GET, "/approvals/{id}", Some(&[Owner, Member, Relay, Agent]), approvals::show),
         route(Method::GET, "/approvals/{id}/body", APPROVERS, approvals::body),
         route(Method::POST, "/approvals/{id}", APPROVERS, approvals::answer),
         route(Method::GET, "/releases", OWNERS, approvals::releases),

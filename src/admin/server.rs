@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use serde_json::{Value, json};
+use axum::{Extension, Json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
+use super::auth::Actor;
 use super::error::{ApiError, Id};
-use super::{Answer, ok};
+use super::{Answer, Done, ok};
 use crate::app::App;
 use crate::policy::Scope;
 
-pub async fn health() -> Json<Value> {
+pub async fn health() -> Json<Done> {
     ok()
 }
 
@@ -19,16 +21,28 @@ pub async fn ca(State(app): State<Arc<App>>) -> String {
     app.authority.pem().into()
 }
 
-pub async fn status(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "policyVersion": app.policy.current().version,
-        "policyError": app.policy.error().map(|problem| problem.to_string()),
-        "suspended": app.suspensions.list(),
-    }))
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ServerStatus {
+    version: &'static str,
+    policy_version: Arc<str>,
+    /// Why the files on disk are not the policy in force.
+    policy_error: Option<String>,
+    store: &'static str,
+    suspended: Vec<String>,
 }
 
-pub async fn suspend(State(app): State<Arc<App>>, Id(target): Id) -> Answer {
+pub async fn status(State(app): State<Arc<App>>) -> Json<ServerStatus> {
+    Json(ServerStatus {
+        version: env!("CARGO_PKG_VERSION"),
+        policy_version: app.policy.current().version.clone(),
+        policy_error: app.policy.error().map(|problem| problem.to_string()),
+        store: "sqlite",
+        suspended: app.suspensions.list().iter().cloned().collect(),
+    })
+}
+
+pub async fn suspend(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(target): Id) -> Answer {
     let policy = app.policy.current().clone();
     // A slip of the keys in an emergency must not look like success.
     let known = match target.parse() {
@@ -37,14 +51,20 @@ pub async fn suspend(State(app): State<Arc<App>>, Id(target): Id) -> Answer {
         Err(_) => (policy.subject(&target).is_some() || app.vault.get(&target).is_some()).then_some(target),
     };
     let missing = "There is no such connection, secret or scope; an agent is written agent:NAME.";
-    app.suspensions.set(&known.ok_or_else(|| ApiError::not_found(missing))?, true).await?;
+    let target = known.ok_or_else(|| ApiError::not_found(missing))?;
+    let is_news = !app.suspensions.list().contains(&target);
+    app.suspensions.set(&target, true).await?;
+    if is_news {
+        app.changes.record(&actor.name(), &format!("suspended {target}")).await?;
+    }
     Ok(ok())
 }
 
-pub async fn resume(State(app): State<Arc<App>>, Id(target): Id) -> Answer {
+pub async fn resume(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(target): Id) -> Answer {
     if !app.suspensions.list().contains(&target) {
         return Err(ApiError::not_found("That is not suspended."));
     }
     app.suspensions.set(&target, false).await?;
+    app.changes.record(&actor.name(), &format!("resumed {target}")).await?;
     Ok(ok())
 }

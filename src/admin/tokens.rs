@@ -2,38 +2,65 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use axum::{Extension, Json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
+use super::auth::Actor;
 use super::error::{ApiError, Id, Sent};
 use super::{Answer, ok};
 use crate::app::App;
 use crate::policy::Email;
-use crate::token::Role;
+use crate::token::{Holder, Role};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewToken {
     role: Role,
     email: Option<Email>,
 }
 
-pub async fn issue(State(app): State<Arc<App>>, Sent(NewToken { role, email }): Sent<NewToken>) -> Answer {
+#[derive(Serialize, JsonSchema)]
+pub struct IssuedToken {
+    id: String,
+    token: String,
+}
+
+pub async fn issue(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Sent(NewToken { role, email }): Sent<NewToken>,
+) -> Answer<IssuedToken> {
+    if role == Role::Agent {
+        return Err(ApiError::invalid("role: an agent has a lease, not a token."));
+    }
     if role == Role::Member && email.is_none() {
         return Err(ApiError::invalid(
             "email: a member answers the questions that name their email, so they need one.",
         ));
     }
+    let holder = email.as_ref().map(|email| format!(" for {email}")).unwrap_or_default();
     let (id, token) = app.tokens.issue(role, email).await?;
-    Ok(Json(json!({ "id": id, "token": token })))
+    app.changes
+        .record(&actor.name(), &format!("made the {} token {id}{holder}", format!("{role:?}").to_lowercase()))
+        .await?;
+    Ok(Json(IssuedToken { id, token }))
 }
 
-pub async fn list(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({ "tokens": app.tokens.list() }))
+#[derive(Serialize, JsonSchema)]
+pub struct Holders {
+    tokens: Vec<Arc<Holder>>,
 }
 
-pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {
-    app.tokens.revoke(&id).await?.then(ok).ok_or_else(|| ApiError::not_found("There is no such token."))
+pub async fn list(State(app): State<Arc<App>>) -> Json<Holders> {
+    Json(Holders { tokens: app.tokens.list() })
+}
+
+pub async fn revoke(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(id): Id) -> Answer {
+    if !app.tokens.revoke(&id).await? {
+        return Err(ApiError::not_found("There is no such token."));
+    }
+    app.changes.record(&actor.name(), &format!("revoked {id}")).await?;
+    Ok(ok())
 }

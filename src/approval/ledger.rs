@@ -100,7 +100,7 @@ impl Ledger {
     }
 
     pub(super) fn take_slot(&self, lease: &Lease, limit: usize) -> Option<Claim> {
-        self.index.lock().open_by_lease.entry(lease.id.clone()).or_default().take_one(limit)
+        self.index.lock().open_by_lease.entry(lease.root().id.clone()).or_default().take_one(limit)
     }
 
     fn index(&self, question: &Arc<Question>) {
@@ -155,7 +155,7 @@ impl Ledger {
                 announcements.push((
                     if opens { webhook::REQUESTED } else { webhook::RESOLVED },
                     question,
-                    question.view_in(state),
+                    serde_json::json!(question.view_in(state)),
                 ));
             }
         }
@@ -193,8 +193,7 @@ impl Ledger {
         Ok(())
     }
 
-    /// Whether there was such a standing yes.
-    pub async fn revoke(&self, id: &str) -> Result<bool> {
+    pub(super) async fn revoke(&self, id: &str) -> Result<bool> {
         let deleted = sqlx::query("DELETE FROM releases WHERE id = $1").bind(id).execute(&self.store.db).await?;
         self.releases.retain(|release| release.id != id);
         Ok(deleted.rows_affected() > 0)

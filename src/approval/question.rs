@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::Spool;
 use crate::clock;
 use crate::config::Span;
 use crate::lease::{Lease, Terms};
-use crate::policy::{Email, Reason};
+use crate::policy::{Email, Reason, ReasonKind};
 use crate::quota::Claim;
 use crate::text::inert;
 
@@ -27,6 +27,39 @@ pub struct Shown {
     pub url: String,
     pub headers: Vec<(String, String)>,
     pub summary: String,
+}
+
+impl Shown {
+    /// The identity of what a conversation asks for through the admin API, before any request.
+    pub fn in_advance(terms: &Terms) -> String {
+        format!("{} {}", terms.agent, terms.conversation_id)
+    }
+}
+
+/// A question as the admin API, the event stream and the webhook give it.
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(rename = "Question")]
+pub struct View {
+    id: String,
+    state: Status,
+    reasons: Vec<ReasonKind>,
+    agent: String,
+    conversation_id: String,
+    subject: Option<String>,
+    method: String,
+    url: String,
+    headers: Vec<(String, String)>,
+    why: Option<String>,
+    summary: String,
+    /// Empty means any owner.
+    approvers: Vec<Email>,
+    /// Null where a yes can be for one use only.
+    longer_yes_covers: Option<String>,
+    created_at: i64,
+    expires_at: i64,
+    answered_by: Option<String>,
+    note: Option<String>,
 }
 
 /// The part of a question that never changes.
@@ -69,7 +102,7 @@ pub(super) struct Answer {
     pub at: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Pending,
@@ -79,7 +112,7 @@ pub enum Status {
 }
 
 /// An answer as it is sent, by a caller of the admin API or by the webhook's receiver.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Reply {
     pub decision: Decision,
@@ -88,7 +121,7 @@ pub struct Reply {
     pub by: Option<Email>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Decision {
     Allow,
@@ -183,12 +216,11 @@ impl Question {
         let _ = self.state.subscribe().wait_for(|state| !matches!(state, State::Pending)).await;
     }
 
-    /// As the admin API, the event stream and the webhook give it.
-    pub fn view(&self) -> Value {
+    pub fn view(&self) -> View {
         self.view_in(&self.state.borrow())
     }
 
-    pub(super) fn view_in(&self, state: &State) -> Value {
+    pub(super) fn view_in(&self, state: &State) -> View {
         let Asked { id, request, terms, reasons, approvers, created_at, expires_at, .. } = &self.asked;
         let answer = match state {
             State::Allowed(answer) | State::Spent(answer) | State::Denied(answer) => Some(answer),
@@ -201,25 +233,26 @@ impl Question {
                 .collect::<Option<Vec<_>>>()
                 .map(|parts| parts.join("; "))
         };
-        json!({
-            "id": id,
-            "state": self.status_in(state),
-            "reasons": reasons.iter().map(|reason| reason.kind).collect::<Vec<_>>(),
-            "agent": terms.agent,
-            "conversationId": inert(&terms.conversation_id),
-            "subject": request.subject,
-            "method": request.method,
-            "url": request.url,
-            "headers": request.headers,
-            "why": joined(|reason| Some(&reason.why)),
-            "summary": request.summary,
-            "approvers": approvers,
-            "longerYesCovers": joined(|reason| reason.longer_yes_covers.as_ref()),
-            "createdAt": created_at,
-            "expiresAt": expires_at,
-            "answeredBy": answer.map(|answer| &answer.by),
-            "note": answer.map(|answer| &answer.note),
-        })
+        let Shown { subject, method, url, headers, summary, .. } = request.clone();
+        View {
+            id: id.clone(),
+            state: self.status_in(state),
+            reasons: reasons.iter().map(|reason| reason.kind).collect(),
+            agent: terms.agent.clone(),
+            conversation_id: inert(&terms.conversation_id),
+            subject,
+            method,
+            url,
+            headers,
+            why: joined(|reason| Some(&reason.why)),
+            summary,
+            approvers: approvers.clone(),
+            longer_yes_covers: joined(|reason| reason.longer_yes_covers.as_ref()),
+            created_at: *created_at,
+            expires_at: *expires_at,
+            answered_by: answer.map(|answer| answer.by.clone()),
+            note: answer.and_then(|answer| answer.note.clone()),
+        }
     }
 }
 

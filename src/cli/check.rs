@@ -26,7 +26,7 @@ pub async fn run(context: &Context) -> Result<()> {
 
     let connections: Vec<_> = subjects.iter().filter_map(|subject| subject.connection.as_ref()).collect();
     let rules =
-        connections.iter().map(|connection| connection.rules.list().len()).sum::<usize>() + policy.egress_rules();
+        connections.iter().map(|connection| connection.rules.list().len()).sum::<usize>() + policy.egress().0.len();
     let report = json!({ "ok": true, "policyVersion": policy.version, "connections": connections.len(), "rules": rules, "warnings": warnings });
     context.print(&report, || {
         let warnings: String = warnings.iter().map(|warning| format!("warning: {warning}\n")).collect();

@@ -8,8 +8,10 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::Context;
-use super::client::{Client, item, items};
-use crate::policy::Name;
+use super::client::{Client, item, items, text};
+use crate::admin::Format;
+use crate::net::HostPattern;
+use crate::policy::{Name, Scope};
 
 /// No admin request can hold more than this, however its limit is set.
 const MOST_READ: u64 = 64 << 20;
@@ -22,23 +24,64 @@ pub enum Command {
         /// Taken only to refuse it without repeating it.
         #[arg(hide = true)]
         value: Vec<String>,
+        /// Where it goes unasked
+        #[arg(long, value_delimiter = ',', value_name = "HOST,...")]
+        hosts: Option<Vec<HostPattern>>,
+        /// Who may use it without a connection: `instance` or `agent:NAME`
+        #[arg(long, value_name = "SCOPE")]
+        grant: Option<Scope>,
     },
     /// List the names of the stored secrets
     List,
+    /// Store a random value
+    Generate {
+        name: String,
+        /// How much randomness [default: 32]
+        #[arg(long)]
+        bytes: Option<u8>,
+        #[arg(long, value_enum, default_value = "hex")]
+        format: Format,
+    },
+    /// Print a value, and record that in the change log
+    Reveal { name: String },
     /// Remove a secret
     Rm { name: String },
 }
 
 pub async fn run(context: &Context, command: Command) -> Result<()> {
     match command {
-        Command::Set { name, value } => {
+        Command::Set { name, value, hosts, grant } => {
             ensure!(
                 value.is_empty() && !name.contains('='),
                 "a value in an argument stays in your shell's history; give only the name, then type or pipe the value"
             );
             Name::check_secret(&name).map_err(anyhow::Error::msg)?;
             let body = json!({ "key": name, "value": read_value(&name)? });
-            context.print(&Client::new(context).await?.post("/secrets", body).await?, || format!("Stored {name}.\n"))
+            let client = Client::new(context).await?;
+            let answer = client.post("/secrets", body).await?;
+            let stored_but = || format!("{name} is stored, but its policy is not");
+            if let Some(hosts) = hosts {
+                let body = json!({ "guard": true, "hosts": hosts });
+                client.call(Method::PUT, &item("/secrets/hosts", &name), Some(body)).await.with_context(stored_but)?;
+            }
+            if let Some(scope) = grant {
+                client
+                    .call(Method::PUT, &format!("/secrets/{name}/grants/{scope}"), None)
+                    .await
+                    .with_context(stored_but)?;
+            }
+            context.print(&answer, || format!("Stored {name}.\n"))
+        }
+        Command::Generate { name, bytes, format } => {
+            let answer = Client::new(context)
+                .await?
+                .post("/secrets/generate", json!({ "key": name, "bytes": bytes, "format": format }))
+                .await?;
+            context.print(&answer, || format!("Generated {name}.\n"))
+        }
+        Command::Reveal { name } => {
+            let answer = Client::new(context).await?.post("/secrets/reveal", json!({ "key": name })).await?;
+            context.print(&answer, || format!("{}\n", text(&answer, "value")))
         }
         Command::List => {
             let answer = Client::new(context).await?.get("/secrets").await?;

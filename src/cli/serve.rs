@@ -62,7 +62,7 @@ pub async fn run(context: &Context) -> Result<()> {
     let app = App::open(home, lock, settings).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;
-    let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output)?);
+    let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output, app.usage.clone())?);
     app.tokens.admit_owner(&admin::owner_token(&app.home)?);
     app.tokens.admit_owner(&running.token);
     let router = admin::router(app.clone());
@@ -73,7 +73,7 @@ pub async fn run(context: &Context) -> Result<()> {
         );
     }
 
-    let mut proxy = Proxy::start(&app, &audit, dialer, main, fixed)?;
+    let mut proxy = Proxy::start(&app, &audit, dialer, router.clone(), main, fixed)?;
     let mut admins = JoinSet::new();
     for (socket, tls) in [(admin, admin_tls)].into_iter().chain(local.map(|socket| (socket, None))) {
         admins.spawn(admin::serve(socket, tls, router.clone(), app.settings.limits));
@@ -93,7 +93,7 @@ pub async fn run(context: &Context) -> Result<()> {
     };
     proxy.stop();
     audit.flush();
-    outcome
+    outcome.and(app.usage.save().await)
 }
 
 /// Takes all the descriptors that it may, and keeps its memory, which holds every secret, out of core dumps.

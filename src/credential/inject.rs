@@ -171,7 +171,11 @@ impl Edit<'_> {
     fn basic(&mut self, login: &str) {
         let encoded = BASE64_STANDARD.encode(login);
         self.headers.push((AUTHORIZATION, format!("Basic {encoded}")));
-        self.carriers.push(encoded);
+        // The scrubber searches by a carrier's end, which an agent's own text must not be able to shift. The value's
+        // base64 is found without it.
+        self.carriers.extend(
+            (self.is_short() || login.strip_suffix(':').unwrap_or(login).ends_with(self.value)).then_some(encoded),
+        );
         self.carriers.extend(self.is_short().then(|| login.into()));
     }
 

@@ -17,13 +17,25 @@ const CACHED_SCRUBBERS: usize = 16;
 pub struct Secret {
     value: SecretString,
     pub version: i64,
+    /// Who had Keyward make it: an agent's name, or nothing for an owner.
+    pub generated_by: Option<String>,
     plain_scrubber: OnceLock<Arc<Scrubber>>,
     other_scrubbers: OnceLock<Cache<Vec<String>, Arc<Scrubber>>>,
 }
 
 impl Secret {
-    fn new(value: SecretString, version: i64) -> Arc<Self> {
-        Arc::new(Self { value, version, plain_scrubber: OnceLock::new(), other_scrubbers: OnceLock::new() })
+    fn new(value: SecretString, version: i64, generated_by: Option<String>) -> Arc<Self> {
+        Arc::new(Self {
+            value,
+            version,
+            generated_by,
+            plain_scrubber: OnceLock::new(),
+            other_scrubbers: OnceLock::new(),
+        })
+    }
+
+    pub fn reveal(&self) -> &str {
+        self.value.expose_secret()
     }
 
     /// Less the spaces and line ends that come along when a key is pasted or read from a file.
@@ -46,7 +58,6 @@ impl Secret {
 pub struct Vault {
     store: Arc<Store>,
     secrets: DashMap<String, Arc<Secret>, foldhash::fast::RandomState>,
-    /// Keeps memory in the order of the store.
     writing: tokio::sync::Mutex<()>,
 }
 
@@ -56,11 +67,11 @@ fn purpose(name: &str) -> String {
 
 impl Vault {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
-        let query = sqlx::query_as("SELECT name, sealed, version FROM secrets");
-        let rows: Vec<(String, String, i64)> = query.fetch_all(&store.db).await?;
-        let secrets = rows.into_iter().map(|(name, sealed, version)| {
+        let query = sqlx::query_as("SELECT name, sealed, version, generated_by FROM secrets");
+        let rows: Vec<(String, String, i64, Option<String>)> = query.fetch_all(&store.db).await?;
+        let secrets = rows.into_iter().map(|(name, sealed, version, generated_by)| {
             let value = str::from_utf8(&store.unseal(&purpose(&name), &sealed)?)?.into();
-            Ok((name, Secret::new(value, version)))
+            Ok((name, Secret::new(value, version, generated_by)))
         });
         Ok(Self { secrets: secrets.collect::<Result<_>>()?, store, writing: Default::default() })
     }
@@ -75,27 +86,43 @@ impl Vault {
         names
     }
 
-    pub async fn set(&self, name: &str, value: SecretString) -> Result<()> {
-        let _writing = self.writing.lock().await;
-        let version = self.get(name).map_or(1, |old| old.version + 1);
+    pub fn generated_by(&self, agent: &str) -> usize {
+        self.secrets.iter().filter(|secret| secret.generated_by.as_deref() == Some(agent)).count()
+    }
+
+    /// The sole right to write, so that what a caller has checked still holds when it does.
+    pub async fn turn(&self) -> Turn<'_> {
+        Turn { vault: self, _writing: self.writing.lock().await }
+    }
+}
+
+pub struct Turn<'a> {
+    vault: &'a Vault,
+    _writing: tokio::sync::MutexGuard<'a, ()>,
+}
+
+impl Turn<'_> {
+    pub async fn set(&self, name: &str, value: SecretString, generated_by: Option<&str>) -> Result<()> {
+        let Vault { store, secrets, .. } = self.vault;
+        let version = self.vault.get(name).map_or(1, |old| old.version + 1);
         sqlx::query(
-            "INSERT INTO secrets (name, sealed, version, updated_at) VALUES ($1, $2, $3, $4) \
-             ON CONFLICT (name) DO UPDATE SET sealed = $2, version = $3, updated_at = $4",
+            "INSERT INTO secrets (name, sealed, version, updated_at, generated_by) VALUES ($1, $2, $3, $4, $5) \
+             ON CONFLICT (name) DO UPDATE SET sealed = $2, version = $3, updated_at = $4, generated_by = $5",
         )
         .bind(name)
-        .bind(self.store.seal(&purpose(name), value.expose_secret().as_bytes())?)
+        .bind(store.seal(&purpose(name), value.expose_secret().as_bytes())?)
         .bind(version)
         .bind(clock::now())
-        .execute(&self.store.db)
+        .bind(generated_by.map(String::from))
+        .execute(&store.db)
         .await?;
-        self.secrets.insert(name.into(), Secret::new(value, version));
+        secrets.insert(name.into(), Secret::new(value, version, generated_by.map(String::from)));
         Ok(())
     }
 
-    /// Whether there was such a secret.
-    pub async fn remove(&self, name: &str) -> Result<bool> {
-        let _writing = self.writing.lock().await;
-        sqlx::query("DELETE FROM secrets WHERE name = $1").bind(name).execute(&self.store.db).await?;
-        Ok(self.secrets.remove(name).is_some())
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        sqlx::query("DELETE FROM secrets WHERE name = $1").bind(name).execute(&self.vault.store.db).await?;
+        self.vault.secrets.remove(name);
+        Ok(())
     }
 }

@@ -201,8 +201,7 @@ async fn race(addresses: Vec<VettedAddr>) -> io::Result<TcpStream> {
     });
     let (tcp, _) = select_ok(attempts).await?;
     tcp.set_nodelay(true)?;
-    // A shared connection that died unnoticed would hang every request on it, and a silent model call must outlast
-    // the time-outs of address translators.
+    // A silent model call must outlast the time-outs of address translators.
     sockopt::set_socket_keepalive(&tcp, true)?;
     sockopt::set_tcp_keepidle(&tcp, PROBE_AFTER)?;
     sockopt::set_tcp_keepintvl(&tcp, PROBE_AFTER / 6)?;

@@ -13,7 +13,7 @@ use http::{Request, Response};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 
 use super::{BoxError, Destination, Dialer, Io, Window};
@@ -173,6 +173,9 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connectio
             .initial_connection_window_size(window.bytes() * (STREAMS_PER_CONNECTION as u32 + 1))
             .max_frame_size(256 << 10)
             .max_header_list_size(RESPONSE_HEAD)
+            // A connection that died unnoticed would hang every request that shares it. gRPC servers allow no more.
+            .timer(TokioTimer::new())
+            .keep_alive_interval(Duration::from_secs(300))
             .handshake(TokioIo::new(io))
             .await?;
         let origins_limit = Arc::new(AtomicUsize::new(STREAMS_PER_CONNECTION));

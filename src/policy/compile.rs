@@ -54,7 +54,7 @@ impl Policy {
         }
         connectors.values().try_for_each(check_connector)?;
         let mut connections_by_host = HostIndex::<Vec<_>>::default();
-        let mut logins = HashMap::default();
+        let (mut logins, mut connections_by_secret) = (HashMap::default(), HashMap::<_, Vec<_>>::default());
         for (id, entry) in &connections {
             if let Some(secret) = secrets.get(id) {
                 return Err(
@@ -78,6 +78,10 @@ impl Policy {
                 )));
             }
             subject.hosts.iter().flatten().for_each(|host| connections_by_host.entry(Some(host)).push(subject.clone()));
+            subject
+                .secret
+                .iter()
+                .for_each(|secret| connections_by_secret.entry(secret.clone()).or_default().push(subject.clone()));
             subjects.insert(subject.id.clone(), subject);
         }
 
@@ -94,6 +98,9 @@ impl Policy {
             egress,
             slash_is_data,
             has_tunnels,
+            connections_by_secret,
+            files: files.into(),
+            tables: Default::default(),
         })
     }
 }
@@ -162,6 +169,7 @@ fn secret(entry: &Entry<document::Secret>, agents: &foldhash::HashSet<String>) -
         hosts: table.hosts.as_ref().map(|hosts| credential_hosts(file, hosts.span(), hosts.get_ref())).transpose()?,
         guard: table.guard,
         gate: table.gate.clone(),
+        delivery: table.delivery.unwrap_or_default(),
         slots: table.slots.as_ref().map(|slots| slots.get_ref().to_vec()).unwrap_or_default(),
         env: vec![(name.to_string(), placeholder(&placeholder_prefix, name))],
         placeholder_prefix,
@@ -226,11 +234,13 @@ impl<'a> Layers<'a> {
             grants: vec![Scope::Instance],
             guard: self.get(|table| &table.guard).copied(),
             gate: self.get(|table| &table.gate).cloned(),
+            delivery: self.get(|table| &table.delivery).copied().unwrap_or_default(),
             slots: forms().flat_map(Auth::slots).collect(),
             env: self.env(&placeholder(&placeholder_prefix, id))?,
             placeholder_prefix,
             connection: Some(Connection {
                 connector: self.connector.unwrap_or(own).name.get_ref().to_string(),
+                is_provider: self.get(|table| &table.provider) == Some(&true),
                 rules: self.rules(&hosts)?,
                 cookies: self.get(|table| &table.cookies) == Some(&true),
                 refuse_keys: self.get(|table| &table.refuse_keys).map(|slots| slots.to_vec()).unwrap_or_default(),

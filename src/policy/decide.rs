@@ -17,9 +17,9 @@ use super::readings::{Reading, readings};
 use super::rule::{Action, any_or_all};
 use super::rules::{Deciding, Question, Rules};
 use super::subject::Route;
-use super::{Auth, Connection, Placed, Policy, Slot, Subject, same_header};
+use super::{Auth, Connection, Narrowed, Placed, Policy, Slot, Subject, same_header};
 use crate::crypto::Fingerprint;
-use crate::net::{Destination, Origin, Scheme};
+use crate::net::{Destination, HostPattern, Origin, Scheme};
 use crate::refusal::{Code, Refusal};
 use crate::text::excerpt;
 
@@ -32,6 +32,7 @@ pub struct Facts<'a> {
     pub agent: &'a str,
     /// The subjects that the lease is narrowed to.
     pub only: Option<&'a [String]>,
+    pub narrowed: Option<&'a Narrowed>,
     /// `WEBSOCKET` for a WebSocket handshake.
     pub method: &'a str,
     pub origin: &'a Origin,
@@ -136,8 +137,8 @@ impl<'p, 'f> Decision<'p, 'f> {
             (None, Some((_, route))) if !matches!(route.auth, Auth::Client) => Attach::Connection,
             (None, _) => Attach::Nothing,
         };
-        if !matches!(attach, Attach::Nothing) {
-            self.apply_gates();
+        if let Some(subject) = self.subject.filter(|_| !matches!(attach, Attach::Nothing)) {
+            self.reasons.extend(policy.gates(subject));
         }
         let allow_private = service.and_then(|(_, service)| service.allow_private.clone());
         let destination = Destination { origin: origin.clone(), allow_private };
@@ -200,26 +201,20 @@ impl<'p, 'f> Decision<'p, 'f> {
         subject.is_usable(self.facts.agent, self.facts.only)
     }
 
-    /// The table of a connection's secret, whose guard and gate bind the connection too.
-    fn secret_behind(&self) -> Option<&'p Arc<Subject>> {
-        let subject = self.subject?;
-        self.policy.subject(subject.secret.as_ref().filter(|name| **name != subject.id)?)
-    }
-
-    fn apply_gates(&mut self) {
-        for subject in self.subject.into_iter().chain(self.secret_behind()) {
-            self.reasons.extend(subject.gate.as_ref().map(|gate| gate.reason(&subject.id)));
-        }
-    }
-
     /// The guard that applies, if the subject is aimed off its own list or off that of the secret behind it.
     fn guard(&self) -> Option<Guard> {
         let (subject, origin) = (self.subject?, self.facts.origin);
-        let behind = self.secret_behind();
+        let behind = self.policy.secret_behind(subject);
         let own = (!subject.lists(origin))
             .then(|| subject.guard.max(behind.and_then(|secret| secret.guard)).unwrap_or_default());
         let inherited = behind.filter(|secret| secret.hosts.is_some() && !secret.lists(origin));
+        let strays = |hosts: &Vec<HostPattern>| !hosts.iter().any(|host| host.covers(origin));
+        let narrowed = self
+            .facts
+            .narrowed
+            .filter(|lists| subject.secret.iter().chain([&subject.id]).any(|id| lists.get(&**id).is_some_and(strays)));
         own.max(inherited.map(|secret| secret.guard.unwrap_or_default()))
+            .max(narrowed.map(|_| subject.guard.unwrap_or_default().max(Guard::Ask)))
     }
 
     fn apply_guard(&mut self, guard: Option<Guard>) -> Result<(), Refusal> {

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::str::FromStr;
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json_path::JsonPath;
 use toml::Spanned;
@@ -38,6 +39,7 @@ pub struct Service {
     pub hosts: Option<Spanned<List<HostPattern>>>,
     pub guard: Option<Guard>,
     pub gate: Option<Gate>,
+    pub delivery: Option<Delivery>,
     pub auth: Option<Auth>,
     pub routes: Option<Vec<Spanned<Route>>>,
     pub env: Option<IndexMap<Spanned<String>, EnvTemplate>>,
@@ -47,6 +49,7 @@ pub struct Service {
     pub rules_first: Option<RuleList>,
     pub protected: RuleList,
     pub unprotect: Option<Spanned<List<String, true>>>,
+    pub provider: Option<bool>,
     pub cookies: Option<bool>,
     pub refuse_keys: Option<List<Slot, true>>,
     pub encoded_slash: Option<EncodedSlash>,
@@ -71,6 +74,7 @@ pub struct Secret {
     pub hosts: Option<Spanned<List<HostPattern, true>>>,
     pub guard: Option<Guard>,
     pub gate: Option<Gate>,
+    pub delivery: Option<Delivery>,
     pub slots: Option<Spanned<List<Slot, true>>>,
     pub placeholder_prefix: Option<Prefix>,
 }
@@ -94,6 +98,16 @@ pub enum Guard {
     #[default]
     Ask,
     Deny,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Delivery {
+    /// The sandbox gets a placeholder.
+    #[default]
+    Gateway,
+    /// The sandbox gets the value.
+    Raw,
 }
 
 /// The id of a connection, connector, agent or secret.

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Reason, ReasonKind};
 use crate::config::{List, from_text};
 use crate::crypto::Fingerprint;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Gate {
     pub approvers: List<Email>,
@@ -18,21 +19,22 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub(super) fn reason(&self, subject: &str) -> Reason {
+    pub(super) fn reason(&self, subject: &str, is_handed_over: bool) -> Reason {
+        let lasts = is_handed_over || self.scope == GateScope::Conversation;
         // A release ends when the gate changes, so that it never outlives its approver's place on the list.
         let mut key = Fingerprint::default();
-        key.field("gate").field(subject).field(serde_json::to_vec(self).unwrap_or_default());
+        key.field("gate").field(subject).field(serde_json::to_vec(self).unwrap_or_default()).field([u8::from(lasts)]);
         Reason {
             kind: ReasonKind::Gate,
             key: key.finish(),
             why: format!("{subject} must be released before it is used"),
             approvers: self.approvers.to_vec(),
-            longer_yes_covers: (self.scope == GateScope::Conversation).then(|| format!("the gate on {subject}")),
+            longer_yes_covers: lasts.then(|| format!("the gate on {subject}")),
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum GateScope {
     #[default]

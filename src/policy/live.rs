@@ -9,12 +9,23 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 
-use super::Policy;
+use super::edit::explain;
+use super::{Address, Fields, Policy};
 use crate::config::{Problem, Size, SourceFile};
+use crate::home::replace_if_unchanged;
 
 const FOLDER: &str = "policies";
 /// Files must look the same twice running, so that half of a save is never loaded.
 const QUIET: Duration = Duration::from_millis(100);
+
+const EDIT_ATTEMPTS: usize = 5;
+
+pub enum EditError<E> {
+    Refused(E),
+    Invalid(String),
+    Conflict(String),
+    Unwritable(anyhow::Error),
+}
 
 pub struct LivePolicy {
     home: PathBuf,
@@ -76,6 +87,54 @@ impl LivePolicy {
             std::thread::sleep(QUIET);
             self.reload(&listing);
         }
+    }
+
+    /// Writes what `change` makes of one table, and puts it in force. Blocks. Gives the policy just before, and after.
+    pub fn edit<E>(
+        &self,
+        address: Address,
+        change: impl Fn(&Policy, Option<&Fields>) -> Result<Option<Fields>, E>,
+    ) -> Result<(Arc<Policy>, Arc<Policy>), EditError<E>> {
+        for _ in 0..EDIT_ATTEMPTS {
+            self.catch_up();
+            let (mut attempt, before) = (self.attempt.lock(), self.current.load_full());
+            if attempt.error.is_some() {
+                return Err(EditError::Conflict(
+                    "The policy on disk does not load; mend that first. GET /status says why.".into(),
+                ));
+            }
+            let wanted = change(&before, before.table(address)).map_err(EditError::Refused)?;
+            if wanted.as_ref() == before.table(address) {
+                return Ok((before.clone(), before));
+            }
+            let edited =
+                before.rewrite(address, wanted.as_ref()).map_err(|why| EditError::Invalid(format!("{why}.")))?;
+            let (replaced, mut files): (Vec<_>, Vec<_>) =
+                before.files.iter().cloned().partition(|file| file.name == edited.name);
+            files.push(edited.clone());
+            files.sort_by(|a, b| a.name.cmp(&b.name));
+            if files.iter().map(|file| file.text.len()).sum::<usize>() > self.limit.0 {
+                return Err(EditError::Invalid(format!("The policy would be over {} (`limits.policy`).", self.limit)));
+            }
+            let after = Arc::new(
+                Policy::compile(&files).map_err(|problem| EditError::Invalid(explain(&problem, &edited, address)))?,
+            );
+            let expected = replaced.first().map(|file| &*file.text);
+            if attempt.listing == list(&self.home)
+                && replace_if_unchanged(&self.home.join(&edited.name), expected, &edited.text)
+                    .map_err(EditError::Unwritable)?
+            {
+                // If the files differ from these by now, the next poll must see that.
+                let listing = list(&self.home);
+                let on_disk = read(&self.home, &listing, self.limit).unwrap_or_default();
+                if on_disk.iter().map(|file| &file.text).eq(files.iter().map(|file| &file.text)) {
+                    attempt.listing = listing;
+                }
+                self.current.store(after.clone());
+                return Ok((before, after));
+            }
+        }
+        Err(EditError::Conflict("The policy files keep changing; try again.".into()))
     }
 
     fn reload(&self, listing: &Listing) {

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use globset::{Candidate, Glob, GlobBuilder, GlobMatcher};
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Email;
@@ -16,7 +17,7 @@ use crate::config::{List, from_text, nearest};
 use crate::net::{HostPattern, Origin};
 
 /// The strictest comes last.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
     Allow,
@@ -25,7 +26,7 @@ pub enum Action {
     Deny,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum EncodedSlash {
     Data,
@@ -33,7 +34,7 @@ pub enum EncodedSlash {
 
 type Globs = IndexMap<String, List<ValueGlob>>;
 
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     #[serde(skip_serializing_if = "Option::is_none")]

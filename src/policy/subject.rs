@@ -6,7 +6,7 @@ use memchr::memmem::Finder;
 use serde_json_path::JsonPath;
 
 use super::auth::{Auth, Slot};
-use super::document::{Guard, Name, Scope};
+use super::document::{Delivery, Guard, Name, Scope};
 use super::gate::Gate;
 use super::paths::PathPattern;
 use super::rules::Rules;
@@ -27,6 +27,7 @@ pub struct Subject {
     /// As written.
     pub guard: Option<Guard>,
     pub gate: Option<Gate>,
+    pub delivery: Delivery,
     pub placeholder_prefix: String,
     /// Where its placeholder counts, beside the well-known headers.
     pub slots: Vec<Slot>,
@@ -38,6 +39,7 @@ pub struct Subject {
 #[derive(Debug)]
 pub struct Connection {
     pub connector: String,
+    pub is_provider: bool,
     pub rules: Rules,
     pub routes: Vec<Arc<Route>>,
     /// For requests that no route covers.

@@ -25,10 +25,7 @@ pub async fn ask(
     pending: Pending,
 ) -> Result<Content, Refusal> {
     let (app, head, lease) = (exchange.app(), &exchange.head, caller.lease());
-    if lease.terms.unattended {
-        let message = "This request needs a person's approval, but its lease is unattended. Do not retry.";
-        return Err(Refusal::new(Code::NobodyToAsk, message));
-    }
+    lease.check_attended()?;
     let limit = app.settings.limits.parked_body;
     let message =
         format!("This request needs approval, but its body is over {limit} (`limits.parked_body`). Do not retry.");
@@ -51,8 +48,10 @@ pub async fn ask(
         headers: fields.map(|(name, value)| (name.to_string(), shown(name, value.as_bytes()))).collect(),
         summary: summary(&start, body.as_ref().map_or(0, |body| body.length)),
     };
-    let yes =
-        app.approvals.ask(Parked { shown, lease: lease.clone(), reasons: pending.reasons().to_vec(), body }).await?;
+    let yes = app
+        .approvals
+        .ask(Parked { shown, lease: lease.clone(), reasons: pending.reasons().to_vec(), body, spends: true })
+        .await?;
     let mut notes = exchange.notes.lock();
     notes.approved.extend(yes.reasons);
     notes.approved_by.extend(yes.by);

@@ -11,7 +11,7 @@ use super::identify::{Caller, identify};
 use super::reply::Reply;
 use super::target::Target;
 use super::upload::Content;
-use super::{answer, form, park, send, tunnel};
+use super::{answer, form, internal, park, send, tunnel};
 use crate::clock;
 use crate::credential::Credential;
 use crate::policy::{Action, Facts, FormFields, Permit, Policy, Verdict};
@@ -29,6 +29,9 @@ async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Re
         return tunnel::open(exchange, caller, target, &body).await;
     }
     exchange.link.worker.audit.check_writable()?;
+    if target.origin.host() == internal::HOST {
+        return Box::pin(internal::serve(exchange, caller, target, body)).await;
+    }
     let (permit, content) = permit(exchange, caller, target, Content::new(body)).await?;
     let credential =
         Credential::prepare(&permit, &exchange.app().vault, &target.path_and_query, &exchange.head.headers)?;
@@ -73,6 +76,7 @@ fn decide(exchange: &Exchange, caller: &Caller, target: &Target, policy: &Policy
     let verdict = policy.decide(Facts {
         agent: &terms.agent,
         only: terms.only.as_deref(),
+        narrowed: exchange.app().narrowings.by_agent().get(&terms.agent),
         method: target.method(&exchange.head),
         origin: &target.origin,
         path: target.path_and_query.path(),

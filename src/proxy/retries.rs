@@ -23,7 +23,7 @@ pub struct Identity {
     request: Fingerprint,
     /// Of the body, or of its latest part.
     part: Fingerprint,
-    /// `--` and a multipart body's boundary.
+    /// A line end, `--` and a multipart body's boundary.
     delimiter: Option<Vec<u8>>,
     /// The end of a multipart body, which may start a delimiter. Of any other, all of it, while it is small.
     held: Option<Vec<u8>>,
@@ -61,8 +61,8 @@ impl Identity {
         Self {
             request,
             part: Fingerprint::default(),
-            delimiter: boundary.map(|text| format!("--{text}").into()),
-            held: Some(Vec::new()),
+            delimiter: boundary.map(|text| format!("\r\n--{text}").into()),
+            held: Some(if boundary.is_some() { b"\r\n".into() } else { Vec::new() }),
         }
     }
 
@@ -75,12 +75,14 @@ impl Identity {
         };
         held.extend_from_slice(bytes);
         let mut done = 0;
-        for at in memmem::find_iter(held, delimiter) {
+        let ends_line =
+            |at: &usize| matches!(held.get(at + delimiter.len()..), Some([b'\r', b'\n', ..] | [b'-', b'-', ..]));
+        for at in memmem::find_iter(held, delimiter).filter(ends_line) {
             self.part.stream(held.get(done..at).unwrap_or_default());
             self.request.field(std::mem::take(&mut self.part).finish());
             done = at + delimiter.len();
         }
-        let safe = held.len().saturating_sub(delimiter.len() - 1).max(done);
+        let safe = held.len().saturating_sub(delimiter.len() + 1).max(done);
         self.part.stream(held.get(done..safe).unwrap_or_default());
         held.drain(..safe);
     }

@@ -46,6 +46,7 @@ pub async fn open(
         let agent = &caller.lease().terms.agent;
         let permit = policy
             .tunnel(agent, &target.origin)
+            .filter(|_| target.origin.host() != super::internal::HOST)
             .filter(|_| exchange.app().suspensions.check(&policy, agent, None).is_ok());
         (permit, policy.version.clone())
     };

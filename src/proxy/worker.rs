@@ -25,16 +25,17 @@ const REVIEW_EVERY: Duration = Duration::from_millis(250);
 pub struct Shared {
     pub app: Arc<App>,
     pub dialer: Arc<Dialer>,
+    pub admin: axum::Router,
     /// Connections that have shown no lease yet.
     pub strangers: Quota,
     descriptors: usize,
 }
 
 impl Shared {
-    pub fn new(app: Arc<App>, dialer: Arc<Dialer>) -> Self {
+    pub fn new(app: Arc<App>, dialer: Arc<Dialer>, admin: axum::Router) -> Self {
         let descriptors =
             getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(1 << 20);
-        Self { app, dialer, strangers: Quota::default(), descriptors }
+        Self { app, dialer, admin, strangers: Quota::default(), descriptors }
     }
 
     /// Each connection may need a second descriptor for its origin, and some must be left for other leases.

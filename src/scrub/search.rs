@@ -20,14 +20,16 @@ pub struct Search {
     short: Vec<Finder<'static>>,
     shortest: usize,
     stride: usize,
+    multiplier: u64,
     /// A bit for each filed window, which spares nearly every look-up in `windows`.
     filter: Box<[u8; 1 << (FILTER_BITS - 3)]>,
     /// Which needles have a window, and where.
     windows: HashMap<u64, SmallVec<[(usize, usize); 1]>>,
 }
 
-fn filter_bit(window: u64) -> (usize, u8) {
-    let hash = (window.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS)) as usize;
+/// The multiplier is a secret of each search, or timing which words pass the filter would tell of those filed in it.
+fn filter_bit(window: u64, multiplier: u64) -> (usize, u8) {
+    let hash = (window.wrapping_mul(multiplier) >> (64 - FILTER_BITS)) as usize;
     (hash >> 3, 1 << (hash & 7))
 }
 
@@ -48,17 +50,18 @@ impl Search {
         let filed = |needle: &Vec<u8>| (needle.len() / 2).max(needle.len().min(2 * WINDOW));
         let stride = needles.iter().map(|needle| filed(needle) - WINDOW + 1).fold(LONGEST_STRIDE, usize::min);
 
+        let multiplier = u64::from_le_bytes(crate::crypto::random()) | 1;
         let (mut filter, mut windows) = (Box::new([0; _]), HashMap::<_, SmallVec<_>>::default());
         for (number, needle) in needles.iter().enumerate() {
             for (offset, window) in
                 (0..=needle.len() - WINDOW).rev().take(stride).filter_map(|at| Some((at, window_at(needle, at)?)))
             {
-                let (byte, bit) = filter_bit(window);
+                let (byte, bit) = filter_bit(window, multiplier);
                 filter.get_mut(byte).into_iter().for_each(|bits: &mut u8| *bits |= bit);
                 windows.entry(window).or_default().push((number, offset));
             }
         }
-        Self { needles, short, shortest, stride, filter, windows }
+        Self { needles, short, shortest, stride, multiplier, filter, windows }
     }
 
     pub fn is_in(&self, haystack: &[u8]) -> bool {
@@ -104,7 +107,7 @@ impl Search {
     fn next_candidate(&self, haystack: &[u8], mut at: usize) -> Option<(usize, u64)> {
         loop {
             let window = window_at(haystack, at)?;
-            let (byte, bit) = filter_bit(window);
+            let (byte, bit) = filter_bit(window, self.multiplier);
             if self.filter.get(byte).is_some_and(|bits| bits & bit != 0) {
                 return Some((at, window));
             }

@@ -22,5 +22,15 @@ fn policy(text: &str) -> Policy {
 fn decide(policy: &Policy, method: &str, host: &str, target: &str, headers: &HeaderMap) -> Verdict {
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let origin = &Origin::parse(Scheme::Https, host).unwrap();
-    policy.decide(Facts { agent: "default", only: None, method, origin, path, query, headers, form: Some(&Vec::new()) })
+    policy.decide(Facts {
+        agent: "default",
+        only: None,
+        narrowed: None,
+        method,
+        origin,
+        path,
+        query,
+        headers,
+        form: Some(&Vec::new()),
+    })
 }

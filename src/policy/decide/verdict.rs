@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::net::Destination;
@@ -128,12 +129,14 @@ pub struct Reason {
     pub longer_yes_covers: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ReasonKind {
     Rule,
     HostGuard,
     Gate,
+    /// An agent wants a longer list of hosts.
+    Widen,
 }
 
 #[derive(Debug)]

@@ -1,0 +1,184 @@
+//! `/secrets/policy` and `/me`: what may be done with a subject.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::json;
+
+use super::Answer;
+use super::auth::Actor;
+use super::error::{ApiError, Id, Sent};
+use super::subjects::{Credential, Found, Kind};
+use super::tables::{edit, with};
+use crate::app::App;
+use crate::net::HostPattern;
+use crate::policy::{Action, Delivery, Email, Placed, Rule, Subject};
+
+#[derive(Serialize, JsonSchema)]
+pub struct PolicyOf {
+    subject: String,
+    #[serde(flatten)]
+    credential: Credential,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default: Option<Action>,
+}
+
+fn policy_of(found: Found) -> Json<PolicyOf> {
+    let default =
+        found.subject.as_ref().and_then(|subject| Some(subject.connection.as_ref()?.rules.default.rule.action));
+    Json(PolicyOf { credential: found.credential(), subject: found.id, default })
+}
+
+pub async fn show(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(id): Id) -> Answer<PolicyOf> {
+    Found::one(&app, &actor, &id, None).await.map(policy_of)
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewPolicy {
+    delivery: Option<Delivery>,
+    /// `null` goes back to the connector's.
+    #[serde(default, deserialize_with = "present")]
+    rules: Option<Option<Vec<Rule>>>,
+    default: Option<Action>,
+}
+
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
+}
+
+pub async fn put(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Id(id): Id,
+    Sent(new): Sent<NewPolicy>,
+) -> Answer<PolicyOf> {
+    let found = Found::one(&app, &actor, &id, None).await?;
+    let rules = new.rules.as_ref().and_then(Option::as_deref).unwrap_or_default();
+    if found.kind() == Kind::Secret && (!rules.is_empty() || new.default.is_some()) {
+        return Err(ApiError::invalid("Rules belong to a connection, and this is a secret."));
+    }
+    refuse_stripped(&found.rules(), rules)?;
+    let rules = new.rules.filter(|_| found.kind() == Kind::Capability).map(|rules| json!(rules));
+    let keys = [
+        ("delivery", new.delivery.map(|delivery| json!(delivery))),
+        ("rules", rules),
+        ("default", new.default.map(|action| json!(action))),
+    ];
+    let by = actor.name();
+    let policy = edit(&app, &by, found.address(), move |_, table| {
+        let set = |table: Option<_>, (key, value): (_, &serde_json::Value)| {
+            Some(with(table.as_ref(), [(key, value.clone())]))
+        };
+        Ok(keys.iter().filter_map(|(key, value)| Some((*key, value.as_ref()?))).fold(table.cloned(), set))
+    });
+    Ok(policy_of(Found::of(&policy.await?, id.clone())))
+}
+
+/// A client that knows only `methods`, `paths`, `action` and `why` would widen a rule just by sending it back.
+fn refuse_stripped(old: &[Rule], new: &[Rule]) -> Result<(), ApiError> {
+    let known = |rule: &Rule| json!([rule.methods, rule.paths, rule.action]);
+    let has_more = |rule: &Rule| rule.hosts.is_some() || rule.looks_at_values() || rule.approvers.is_some();
+    let plain_before = |rule: &Rule| old.iter().filter(|old| !has_more(old) && known(old) == known(rule)).count();
+    for (place, rule) in new.iter().enumerate().filter(|(_, rule)| !has_more(rule)) {
+        let repeats = new.iter().take(place).filter(|other| !has_more(other) && known(other) == known(rule)).count();
+        let stripped =
+            |old: &Rule| has_more(old) && known(old) == known(rule) && new.iter().all(|kept| json!(kept) != json!(old));
+        if repeats >= plain_before(rule) && old.iter().any(stripped) {
+            let message = format!(
+                "rules[{place}]: it has lost a matcher or its approvers; send it whole, or use PUT /connections/{{id}}."
+            );
+            return Err(ApiError::conflict(message));
+        }
+    }
+    Ok(())
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Me {
+    summary: String,
+    agent: String,
+    conversation_id: String,
+    expires_at: i64,
+    unattended: bool,
+    subjects: Vec<Usable>,
+    egress: RuleList,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Usable {
+    id: String,
+    hosts: Vec<HostPattern>,
+    /// Variables that hold its placeholder, and their like.
+    env: BTreeMap<String, String>,
+    #[serde(flatten)]
+    rules: Option<RuleList>,
+    needs_release_by: Vec<Email>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct RuleList {
+    rules: Vec<Rule>,
+    default: Action,
+}
+
+impl RuleList {
+    fn of((rules, default): (&[Arc<Placed>], &Placed)) -> Self {
+        Self { rules: rules.iter().map(|placed| placed.rule.clone()).collect(), default: default.rule.action }
+    }
+}
+
+pub async fn me(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Answer<Me> {
+    let lease = actor.lease.ok_or_else(|| ApiError::forbidden("Only an agent has a /me."))?;
+    let (policy, terms, narrowings) = (app.fresh_policy().await, &lease.terms, app.narrowings.by_agent().clone());
+    let usable = |subject: &Arc<Subject>| Usable {
+        id: subject.id.to_string(),
+        hosts: narrowings
+            .get(&terms.agent)
+            .and_then(|own| own.get(&*subject.id))
+            .or(subject.hosts.as_ref())
+            .cloned()
+            .unwrap_or_default(),
+        env: subject.env.iter().cloned().collect(),
+        rules: subject
+            .connection
+            .as_ref()
+            .map(|connection| RuleList::of((connection.rules.list(), &connection.rules.default))),
+        needs_release_by: policy.gates(subject).into_iter().flat_map(|reason| reason.approvers).collect(),
+    };
+    let subjects: Vec<_> = policy
+        .subjects()
+        .into_iter()
+        .filter(|subject| subject.is_usable(&terms.agent, terms.only.as_deref()))
+        .map(usable)
+        .collect();
+    let asking = if terms.unattended {
+        "is refused, because nobody is there"
+    } else {
+        "waits for a person; on approval_pending, retry it unchanged"
+    };
+    let summary = format!(
+        "You are the agent {}, and can use: [{}]. Keyward attaches a connection's credential on its hosts; for a secret, send its \
+         variable's placeholder. The first rule that covers a request decides, and one that says `ask` {asking}. `egress` judges all \
+         requests without a credential.",
+        terms.agent,
+        subjects.iter().map(|subject| &*subject.id).collect::<Vec<_>>().join(", "),
+    );
+    let (agent, conversation_id, egress) =
+        (terms.agent.clone(), terms.conversation_id.clone(), RuleList::of(policy.egress()));
+    Ok(Json(Me {
+        summary,
+        agent,
+        conversation_id,
+        expires_at: lease.expires_at(),
+        unattended: terms.unattended,
+        subjects,
+        egress,
+    }))
+}

@@ -1,0 +1,57 @@
+//! Host lists that agents have narrowed for themselves.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arc_swap::{ArcSwap, Guard};
+use foldhash::HashMap;
+
+use crate::net::HostPattern;
+use crate::policy::Narrowed;
+use crate::store::Store;
+
+pub struct Narrowings {
+    store: Arc<Store>,
+    by_agent: ArcSwap<HashMap<String, Narrowed>>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Narrowings {
+    pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let mut by_agent = HashMap::<String, Narrowed>::default();
+        for (agent, subject, hosts) in
+            sqlx::query_as::<_, (_, _, String)>("SELECT agent, subject, hosts FROM narrowings")
+                .fetch_all(&store.db)
+                .await?
+        {
+            by_agent.entry(agent).or_default().insert(subject, serde_json::from_str(&hosts)?);
+        }
+        Ok(Self { store, by_agent: ArcSwap::from_pointee(by_agent), writing: Default::default() })
+    }
+
+    pub fn by_agent(&self) -> Guard<Arc<HashMap<String, Narrowed>>> {
+        self.by_agent.load()
+    }
+
+    /// `None` goes back to the owner's list.
+    pub async fn set(&self, agent: &str, subject: &str, hosts: Option<Vec<HostPattern>>) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        let mut by_agent = HashMap::clone(&self.by_agent.load());
+        let own = by_agent.entry(agent.into()).or_default();
+        let query = match hosts {
+            Some(hosts) => {
+                let upsert = "INSERT INTO narrowings (agent, subject, hosts) VALUES ($1, $2, $3) ON CONFLICT (agent, subject) DO UPDATE SET hosts = $3";
+                let query = sqlx::query(upsert).bind(agent).bind(subject).bind(serde_json::to_string(&hosts)?);
+                own.insert(subject.into(), hosts);
+                query
+            }
+            None => {
+                own.remove(subject);
+                sqlx::query("DELETE FROM narrowings WHERE agent = $1 AND subject = $2").bind(agent).bind(subject)
+            }
+        };
+        query.execute(&self.store.db).await?;
+        self.by_agent.store(by_agent.into());
+        Ok(())
+    }
+}

@@ -1,0 +1,39 @@
+//! `keyward.internal`: the agent's part of the admin API, with the lease as its identity.
+
+use std::sync::Arc;
+
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tower::ServiceExt;
+
+use super::exchange::Exchange;
+use super::identify::Caller;
+use super::reply::Reply;
+use super::target::Target;
+use crate::policy::Action;
+use crate::refusal::Refusal;
+
+pub const HOST: &str = "keyward.internal";
+
+pub async fn serve(
+    exchange: &Arc<Exchange>,
+    caller: &Caller,
+    target: &Target,
+    body: Incoming,
+) -> Result<Response<Reply>, Refusal> {
+    let (app, lease) = (exchange.app(), caller.lease());
+    app.suspensions.check(&app.policy.current(), &lease.terms.agent, None)?;
+    // None of the agent's headers go along, so a token that it has come by is of no use here.
+    let mut request = Request::new(body);
+    (*request.method_mut(), *request.uri_mut()) = (exchange.head.method.clone(), target.path_and_query.clone().into());
+    request.extensions_mut().insert(lease.clone());
+    let Ok(response) = exchange.link.worker.shared.admin.clone().oneshot(request).await;
+
+    let (head, body) = response.into_parts();
+    let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let mut notes = exchange.notes.lock();
+    (notes.decision, notes.status) =
+        (if head.status.is_success() { Action::Allow } else { Action::Deny }, Some(head.status));
+    Ok(Response::from_parts(head, Reply::whole(exchange.clone(), body)))
+}
