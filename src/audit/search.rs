@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use crate::policy::Fields;
 
 /// How much of the log one page looks through. No record is nearly as long.
 const WINDOW: u64 = 4 << 20;
@@ -16,7 +16,7 @@ pub fn search(
     before: u64,
     limit: usize,
     wanted: &[(&str, String)],
-) -> io::Result<(Vec<Map<String, Value>>, Option<u64>)> {
+) -> io::Result<(Vec<Fields>, Option<u64>)> {
     let file = match File::open(log) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((Vec::new(), None)),
         file => file?,
@@ -34,7 +34,7 @@ pub fn search(
             break;
         }
         end -= line.len() as u64;
-        let record = serde_json::from_slice::<Map<_, _>>(line).ok();
+        let record = serde_json::from_slice::<Fields>(line).ok();
         records.extend(
             record.filter(|record| {
                 wanted.iter().all(|(field, value)| record.get(*field).is_some_and(|own| own == value))

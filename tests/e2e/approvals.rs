@@ -469,3 +469,23 @@ async fn model_sdks_get_a_late_yes_through_their_own_retries() {
         assert_eq!((asked["approvals"].as_array().unwrap().len(), origin.seen().len()), (1, 1), "{sdk}");
     }
 }
+// Append to tests/e2e/approvals.rs once cli::print flushes.
+#[tokio::test]
+async fn watching_answers_each_question_with_one_key() {
+    let (_origin, keyward) = start(SHORT_HOLD).await;
+    let mut questions = Vec::new();
+    for body in ["first\x1b[2J\u{202e}", "second", "third", "fourth"] {
+        questions.push(keyward.ask(&keyward.agent, post("/refunds", body)).await);
+    }
+
+    let mut terminal = command(python(), &keyward.home.workdir());
+    terminal.args([&fixture("press_keys.py"), "[q] quit", "ynsq"]).env("KEYWARD_HOME", keyward.home.path(""));
+    let screen = run(terminal.args([env!("CARGO_BIN_EXE_keyward"), "approvals", "--watch"]), "").await.ok();
+    ["https://api.test/refunds", "Moves money", "first"].iter().for_each(|part| assert_contains(&screen, part));
+    ["\x1b[2J", "\u{202e}"].iter().for_each(|part| assert_lacks(&screen, part));
+    for (question, state) in questions.iter().zip(["allowed", "denied", "pending", "pending"]) {
+        assert_eq!(keyward.look_up(question).await["state"], state);
+    }
+    assert!(releases(&keyward).await.is_empty());
+    assert_contains(&keyward.home.cli(&["approvals", "--watch"]).await.failed(), "terminal");
+}
