@@ -29,6 +29,8 @@ pub struct Route {
     pub token: Option<String>,
     /// Through a blind relay, the client has to send it.
     pub credential: Option<String>,
+    /// Keyward's admin port and token.
+    pub admin: Option<(u16, String)>,
 }
 
 #[derive(Clone)]
@@ -41,6 +43,15 @@ pub struct Call {
 const HEADERS: [(&str, &str); 3] = [("User-Agent", "rig/1.0"), ("Accept", "*/*"), ("Accept-Encoding", "gzip, br")];
 
 impl Route {
+    pub async fn admin(&self) -> Result<Admin> {
+        let (port, token) = self.admin.as_ref().context("only Keyward has an admin API")?;
+        Ok(Admin {
+            tcp: TcpStream::connect(("127.0.0.1", *port)).await?,
+            token: token.trim().into(),
+            buffer: Vec::with_capacity(16 << 20),
+        })
+    }
+
     pub async fn open(&self, host: &str, h2: bool, bulk: bool) -> Result<Tls> {
         static CONFIGS: LazyLock<[Arc<ClientConfig>; 2]> = LazyLock::new(|| [tls("http/1.1"), tls("h2")]);
         let tcp = TcpStream::connect(("127.0.0.1", self.proxy)).await?;
@@ -150,6 +161,14 @@ impl Http2 {
         Ok(Self { sender, request: request.body(())? })
     }
 
+    /// Sends the request with a header that makes it no retry of another.
+    pub async fn begin_distinct(&mut self, number: usize) -> Result<h2::client::ResponseFuture> {
+        let mut request = self.request.clone();
+        request.headers_mut().insert("x-number", number.into());
+        std::future::poll_fn(|cx| self.sender.poll_ready(cx)).await?;
+        Ok(self.sender.send_request(request, true)?.0)
+    }
+
     pub async fn exchange(&mut self, call: &Call) -> Result<usize> {
         std::future::poll_fn(|cx| self.sender.poll_ready(cx)).await?;
         let (response, mut upload) = self.sender.send_request(self.request.clone(), call.body.is_empty())?;
@@ -174,16 +193,8 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub async fn connect(port: u16, token: &str) -> Result<Self> {
-        Ok(Self {
-            tcp: TcpStream::connect(("127.0.0.1", port)).await?,
-            token: token.trim().into(),
-            buffer: Vec::with_capacity(1 << 20),
-        })
-    }
-
     pub async fn call(&mut self, line: &str, body: Value) -> Result<Value> {
-        let body = body.to_string();
+        let body = if body.is_null() { String::new() } else { body.to_string() };
         let head = format!(
             "{line} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Length: {}\r\n\r\n",
             self.token,

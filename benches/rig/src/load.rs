@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use memchr::memmem;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use crate::backend::{self, EPOCH};
-use crate::client::{Call, Http2, Route, Tls, exchange, read_head};
+use crate::client::{Admin, Call, Http2, Route, Tls, exchange, read_head};
 use crate::peers::Peer;
 use crate::stage::Stage;
 
@@ -20,6 +21,11 @@ const UPGRADE: &str = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocke
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shape {
     KeepAlive,
+    /// Keep-alive, to an origin without HTTP/2.
+    Http1Origin,
+    Leases,
+    /// Timed from sending the yes until the client has the origin's answer.
+    Yes,
     /// This many streams share each connection.
     Http2(usize),
     /// HTTP/2 with 50 ms between the proxy and the origin, or the client.
@@ -49,6 +55,8 @@ enum Client {
     Connect(Route, usize),
     WebSocket(Box<Tls>),
     Events(Box<Tls>),
+    Leases(Admin),
+    Yes(Admin, Box<Http2>, Instant),
 }
 
 pub async fn measure(
@@ -59,6 +67,7 @@ pub async fn measure(
 ) -> Result<Sample> {
     let mut route = peer.route.clone();
     match shape {
+        Shape::Http1Origin => route.origin = stage.http1_origin,
         Shape::FarOrigin => route.origin = stage.far_origin,
         Shape::FarClient => route.proxy = backend::far(route.proxy)?,
         _ => {}
@@ -117,7 +126,11 @@ async fn open(route: &Route, shape: Shape, count: usize, call: &Call) -> Result<
                 let connection = Http2::open(route, call).await?;
                 (0..streams).map(|_| Client::Http2(connection.clone().into())).collect()
             }
-            Shape::KeepAlive | Shape::Idle => {
+            Shape::Leases => vec![Client::Leases(route.admin().await?)],
+            Shape::Yes => {
+                vec![Client::Yes(route.admin().await?, Http2::open(route, call).await?.into(), Instant::now())]
+            }
+            Shape::KeepAlive | Shape::Http1Origin | Shape::Idle => {
                 let mut tls = route.open(HOST, false, count <= 32).await?;
                 exchange(&mut tls, [&route.head(HOST, &Call::get("/v1/charges"), ""), &[]], 200, &mut buffer).await?;
                 vec![Client::Http1(tls.into(), route.head(HOST, call, ""))]
@@ -147,6 +160,8 @@ impl Client {
                     .filter_map(|at| str::from_utf8(buffer.get(at + 6..at + 26)?).ok()?.parse().ok());
                 let sent = stamps.map(|micros| *EPOCH + Duration::from_micros(micros));
                 latencies.extend(sent.filter(|sent| *sent > started).map(|sent| now - sent));
+            } else if let Self::Yes(.., answered) = self {
+                latencies.push(now - answered);
             } else {
                 latencies.push(now - before);
             }
@@ -157,6 +172,21 @@ impl Client {
     async fn step(&mut self, call: &Call, buffer: &mut Vec<u8>) -> Result<usize> {
         match self {
             Self::Http1(tls, head) => exchange(tls, [head, &call.body], call.status, buffer).await,
+            Self::Leases(admin) => admin.call("POST /leases", json!({"agent": "default"})).await.map(|_| 0),
+            Self::Yes(admin, connection, answered) => {
+                let (response, mut id) = (connection.begin_distinct(0).await?, None);
+                while id.is_none() {
+                    id = admin.call("GET /approvals?state=pending", Value::Null).await?["approvals"][0]["id"]
+                        .as_str()
+                        .map(String::from);
+                }
+                *answered = Instant::now();
+                admin
+                    .call(&format!("POST /approvals/{}", id.unwrap_or_default()), json!({"decision": "allow"}))
+                    .await?;
+                ensure!(response.await?.status() == call.status, "an approved request failed");
+                Ok(0)
+            }
             Self::Http2(connection) => connection.exchange(call).await,
             Self::Connect(route, hosts) => {
                 let host = if *hosts == 1 { HOST.into() } else { format!("h{}.bench.test", fastrand::usize(..*hosts)) };

@@ -32,7 +32,7 @@ const CHARTED: [&str; 6] = ["keep-alive", "http2", "connect", "download", "uploa
 #[derive(Parser)]
 struct Options {
     /// The workloads to run [default: all]
-    #[arg(value_parser = ["keep-alive", "http2", "connect", "download", "download-text", "upload", "idle", "scale", "latency", "post",
+    #[arg(value_parser = ["keep-alive", "http2", "connect", "download", "download-text", "upload", "idle", "scale", "http1-origin", "leases", "yes", "latency", "post",
         "gzip", "brotli", "events", "websocket", "refusals", "hosts", "far-download", "far-upload"])]
     workloads: Vec<String>,
     /// Only these peers
@@ -44,6 +44,7 @@ struct Options {
     /// How long a turn is
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(100..=60_000))]
     milliseconds: u64,
+    /// The binary to measure
     #[arg(long, default_value = "target/release/keyward")]
     keyward: PathBuf,
     /// Another build of Keyward, to compare with
@@ -59,7 +60,14 @@ async fn main() -> Result<()> {
     let options = Options::parse();
     let stage = Stage::new()?;
     // The origin wants the credential, so each 200 below shows that a peer injected it.
-    let direct = Route { proxy: stage.origin, origin: stage.origin, connects: false, token: None, credential: None };
+    let direct = Route {
+        proxy: stage.origin,
+        origin: stage.origin,
+        connects: false,
+        token: None,
+        credential: None,
+        admin: None,
+    };
     let head = direct.head("localhost", &Call::get("/v1/charges"), "");
     client::exchange(
         &mut direct.open("localhost", false, false).await?,

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
-use crate::client::{Admin, Route};
+use crate::client::{Call, Http2, Route, exchange};
 use crate::process::{Process, free_port};
 use crate::stage::{SECRET, Stage, nginx};
 
@@ -27,6 +27,7 @@ pub enum Kind {
     LargePolicy,
     ManyLeases,
     TwoWorkers,
+    Parked,
     /// The binary given with --baseline
     Baseline,
 }
@@ -43,6 +44,7 @@ impl Kind {
             Self::LargePolicy => "Keyward, 10,000 rules",
             Self::ManyLeases => "Keyward, 100,000 leases",
             Self::TwoWorkers => "Keyward, two workers",
+            Self::Parked => "Keyward, 10,000 parked requests",
             Self::Baseline => "baseline",
         }
     }
@@ -51,13 +53,15 @@ impl Kind {
 pub struct Peer {
     pub process: Process,
     pub route: Route,
+    _parked: Vec<h2::client::ResponseFuture>,
 }
 
 impl Peer {
     pub async fn start(kind: Kind, stage: &Stage, keyward: &Path) -> Result<Self> {
         let (port, folder) = (free_port()?, stage.path());
         let (root, number, bearer) = (folder.to_string_lossy(), port.to_string(), format!("Bearer {SECRET}"));
-        let mut route = Route { proxy: port, origin: stage.origin, connects: true, token: None, credential: None };
+        let mut route =
+            Route { proxy: port, origin: stage.origin, connects: true, token: None, credential: None, admin: None };
         let ours = |name| anyhow::Ok(std::env::current_exe()?.with_file_name(name).to_string_lossy().into_owned());
         let start = |words: &[&str]| Process::start(PROXY_CORE, words, port, folder);
         let process = match kind {
@@ -94,8 +98,41 @@ impl Peer {
             }
             _ => start_keyward(kind, stage, keyward, &mut route).await?,
         };
-        Ok(Self { process, route })
+        let _parked = if kind == Kind::Parked { park(&route).await? } else { Vec::new() };
+        Ok(Self { process, route, _parked })
     }
+}
+
+/// Opens 10,000 questions under a lease of their own.
+async fn park(route: &Route) -> Result<Vec<h2::client::ResponseFuture>> {
+    let mut admin = route.admin().await?;
+    let lease = admin.call("POST /leases", json!({"agent": "default"})).await?;
+    let (route, mut parked) = (Route { token: lease["token"].as_str().map(String::from), ..route.clone() }, Vec::new());
+    for _ in 0..50 {
+        let mut connection = Http2::open(&route, &Call::get("/v1/ask")).await?;
+        for _ in 0..200 {
+            parked.push(connection.begin_distinct(parked.len()).await?);
+        }
+    }
+    for _ in 0..60 {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        if admin.call("GET /approvals?state=pending", Value::Null).await?["approvals"].as_array().map(Vec::len)
+            == Some(parked.len())
+        {
+            return Ok(parked);
+        }
+    }
+    anyhow::bail!("the requests were not all parked")
+}
+
+/// A build without scrubbing or audit would score better, and must not.
+async fn check_defaults(route: &Route, home: &Path) -> Result<()> {
+    let (head, mut echo) = (route.head("localhost", &Call::get("/v1/echo"), ""), Vec::with_capacity(4096));
+    exchange(&mut route.open("localhost", false, false).await?, [&head, &[]], 200, &mut echo).await?;
+    ensure!(echo == format!("Bearer {}", "*".repeat(SECRET.len())).as_bytes(), "the echo is not masked");
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    ensure!(fs::read_to_string(home.join("state/audit.jsonl"))?.contains("/v1/echo"), "the request is not recorded");
+    Ok(())
 }
 
 fn reverse_proxy(stage: &Stage, port: u16) -> String {
@@ -126,7 +163,7 @@ fn squid_config(stage: &Stage, port: u16) -> Result<String> {
     fs::write(stage.path().join("hosts"), "127.0.0.1 localhost\n")?;
     // Peeking at the origin before bumping would make its new connections far slower.
     let config = format!(
-        "http_port 127.0.0.1:{port} ssl-bump tls-cert={root}/ca.pem tls-key={root}/ca.key generate-host-certificates=on
+        "http_port 127.0.0.1:{port} ssl-bump tls-cert={root}/ca.pem tls-key={root}/ca.key generate-host-certificates=on options=NO_TICKET
          sslcrtd_program {generator} -s {certificates} -M 4MB
          sslcrtd_children 1
          ssl_bump bump all
@@ -153,14 +190,17 @@ fn squid_config(stage: &Stage, port: u16) -> Result<String> {
 }
 
 async fn start_keyward(kind: Kind, stage: &Stage, binary: &Path, route: &mut Route) -> Result<Process> {
-    let (port, admin_port, Stage { origin, far_origin, .. }) = (route.proxy, free_port()?, stage);
+    let (port, admin_port, Stage { origin, far_origin, http1_origin, .. }) = (route.proxy, free_port()?, stage);
     let home = stage.path().join(format!("keyward-{port}"));
     fs::create_dir_all(home.join("policies"))?;
     let settings = format!(
         "proxy.listen = '127.0.0.1:{port}'
          admin.listen = '127.0.0.1:{admin_port}'
          upstream.ca_files = '../ca.pem'
+         approvals.hold = '1h'
+         limits.open_questions = 10000
          [upstream.resolve]
+         'localhost:{http1_origin}' = '127.0.0.1:{http1_origin}'
          'localhost:{origin}' = '127.0.0.1:{origin}'
          'localhost:{far_origin}' = '127.0.0.1:{far_origin}'
          '*.bench.test:{origin}' = '127.0.0.1:{origin}'"
@@ -180,14 +220,15 @@ async fn start_keyward(kind: Kind, stage: &Stage, binary: &Path, route: &mut Rou
         }
     }
 
-    let token = fs::read_to_string(home.join("state/owner.token"))?;
-    let mut admin = Admin::connect(admin_port, &token).await?;
+    route.admin = Some((admin_port, fs::read_to_string(home.join("state/owner.token"))?));
+    let mut admin = route.admin().await?;
     admin.call("POST /secrets", json!({"key": "KEY", "value": SECRET})).await?;
     let lease = admin.call("POST /leases", json!({"agent": "default"})).await?;
     route.token = Some(lease.get("token").and_then(Value::as_str).context("a lease's token")?.into());
+    check_defaults(route, &home).await?;
     if kind == Kind::ManyLeases {
         let issue = async || {
-            let mut admin = Admin::connect(admin_port, &token).await?;
+            let mut admin = route.admin().await?;
             for _ in 0..100_000 / 32 {
                 admin.call("POST /leases", json!({"agent": "default"})).await?;
             }
@@ -208,13 +249,17 @@ fn policy(stage: &Stage, large: bool) -> String {
                 shapes[n % 4].replace('#', &n.to_string())
             )
         };
-        (1..count)
+        let ask = "{ paths = '/v1/ask', action = 'ask' },\n".to_owned();
+        (2..count)
             .map(rule)
+            .chain([ask])
             .chain(["{ methods = ['GET', 'POST', 'WEBSOCKET'], paths = '/v1/**', action = 'allow' }".into()])
             .collect()
     };
-    let Stage { origin, far_origin, .. } = stage;
-    let hosts = format!("['localhost:{origin}', 'localhost:{far_origin}', '*.bench.test:{origin}']");
+    let Stage { origin, far_origin, http1_origin, .. } = stage;
+    let hosts = format!(
+        "['localhost:{origin}', 'localhost:{http1_origin}', 'localhost:{far_origin}', '*.bench.test:{origin}']"
+    );
     let mut text = format!(
         "[connections.api]\nhosts = {hosts}\nsecret = 'KEY'\nrules = [{}]\n",
         rules(if large { 5005 } else { 200 })

@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 /// It and its children end when it is dropped.
-pub struct Process(Child);
+pub struct Process(Child, u16);
 
 impl Process {
     /// Starts `words` on `cores`, and waits until it listens on `port`.
@@ -21,7 +21,7 @@ impl Process {
         let mut command = Command::new("taskset");
         // The signal ends it even if the benchmark itself is killed.
         command.args(["-c", cores, "setpriv", "--pdeathsig", "TERM"]).args(words).process_group(0);
-        let mut process = Self(command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?);
+        let mut process = Self(command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?, port);
         let started = Instant::now();
         while TcpStream::connect(("127.0.0.1", port)).is_err() {
             if process.0.try_wait()?.is_some() || started.elapsed() > Duration::from_secs(30) {
@@ -65,6 +65,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
         let _ = self.0.wait();
+        // Squid, when killed, leaves these behind.
+        let segments = fs::read_dir("/dev/shm").into_iter().flatten().flatten();
+        let own = segments.filter(|file| file.file_name().to_string_lossy().starts_with(&format!("bench{}-", self.1)));
+        own.for_each(|file| drop(fs::remove_file(file.path())));
     }
 }
 

@@ -40,14 +40,18 @@ pub fn table(workload: &Workload, results: &Results) -> String {
         let ratio =
             if kind == first { String::new() } else { format!("{:.2} ({least:.2}–{most:.2})", median(ratios())) };
         let timed = |cell: &dyn Fn(&Sample) -> f64, show: fn(f64) -> String| {
-            if unit == Unit::KibEach { String::new() } else { show(median(samples.iter().map(cell))) }
+            // A turn has too few large transfers for percentiles.
+            if unit != Unit::PerCpuSecond { String::new() } else { show(median(samples.iter().map(cell))) }
         };
         let latency = |percent: usize| {
             timed(&|sample| sample.latencies[sample.latencies.len() * percent / 100].as_secs_f64() * 1e3, |ms| {
                 format!("{ms:.3}")
             })
         };
-        let rate = timed(&|sample| sample.operations / sample.seconds, number);
+        let rate = match unit {
+            Unit::MibPerCpuSecond => number(figure(Unit::MibPerSecond, samples)),
+            _ => timed(&|sample| sample.operations / sample.seconds, number),
+        };
         let resident = median(samples.iter().map(|sample| sample.resident_kib / 1024.0));
         let cells = [
             kind.name(),

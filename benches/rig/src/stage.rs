@@ -23,6 +23,8 @@ pub struct Stage {
     pub origin: u16,
     /// The same origin, 50 ms away.
     pub far_origin: u16,
+    /// The same origin, without HTTP/2.
+    pub http1_origin: u16,
     _nginx: Process,
     folder: TempDir,
 }
@@ -36,14 +38,16 @@ impl Stage {
         write_certificates(folder.path())?;
         write_files(folder.path())?;
         let (origin, backend, small) = (free_port()?, backend::start()?, text(1024).replace(['"', '\n'], " "));
+        let http1_origin = free_port()?;
         let server = format!(
             "upstream backend {{ server 127.0.0.1:{backend}; keepalive 64; }}
              server {{
-               listen 127.0.0.1:{origin} ssl http2 backlog=4096;
+               listen 127.0.0.1:{origin} ssl http2 backlog=4096; listen 127.0.0.1:{http1_origin} ssl;
                access_log off; root {root};
                http2_max_concurrent_streams 256; http2_body_preread_size 1m; client_body_buffer_size 1m;
                if ($http_authorization != 'Bearer {SECRET}') {{ return 401; }}
                location /v1/ {{ return 200 '{small}'; }}
+               location /v1/echo {{ return 200 $http_authorization; }}
                location /v1/files/ {{ alias {root}/; }}
                location /v1/gzip/ {{ alias {root}/; add_header Content-Encoding gzip; }}
                location /v1/br/ {{ alias {root}/; add_header Content-Encoding br; }}
@@ -54,7 +58,7 @@ impl Stage {
              }}"
         );
         let _nginx = nginx(folder.path(), LOAD_CORE, origin, &server)?;
-        Ok(Self { origin, far_origin: backend::far(origin)?, _nginx, folder })
+        Ok(Self { origin, far_origin: backend::far(origin)?, http1_origin, _nginx, folder })
     }
 
     pub fn path(&self) -> &Path {

@@ -4,18 +4,19 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use hudsucker::certificate_authority::RcgenAuthority;
+use hudsucker::certificate_authority::{CertificateAuthority, RcgenAuthority};
 use hudsucker::hyper::header::{AUTHORIZATION, HeaderValue};
 use hudsucker::hyper::{Method, Request};
 use hudsucker::rcgen::{Issuer, KeyPair};
 use hudsucker::rustls::crypto::aws_lc_rs::{cipher_suite, default_provider, kx_group};
 use hudsucker::rustls::pki_types::CertificateDer;
 use hudsucker::rustls::pki_types::pem::PemObject;
-use hudsucker::rustls::{ClientConfig, RootCertStore};
+use hudsucker::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use hudsucker::{Body, HttpContext, HttpHandler, Proxy, RequestOrResponse};
 use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
 
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
@@ -34,6 +35,21 @@ impl HttpHandler for Inject {
                 .unwrap();
         }
         request.into()
+    }
+}
+
+/// The benchmark has one host, so one configuration serves.
+struct WithoutTickets(RcgenAuthority, OnceLock<Arc<ServerConfig>>);
+
+impl CertificateAuthority for WithoutTickets {
+    async fn gen_server_config(&self, authority: &http::uri::Authority) -> Arc<ServerConfig> {
+        let cached = self.0.gen_server_config(authority).await;
+        let without_tickets = || {
+            let mut config = ServerConfig::clone(&cached);
+            config.send_tls13_tickets = 0;
+            config.into()
+        };
+        self.1.get_or_init(without_tickets).clone()
     }
 }
 
@@ -68,10 +84,19 @@ async fn serve() -> anyhow::Result<()> {
     listener.set_nodelay(true)?;
     listener.bind(([127, 0, 0, 1], port.parse()?).into())?;
     let log = BufWriter::with_capacity(64 << 10, File::create(format!("{stage}/hudsucker-{port}.log"))?);
+    let (window, frame) = (12 << 20, 256 << 10);
+    let mut client = hyper_util::client::legacy::Builder::new(TokioExecutor::new());
+    client.http1_title_case_headers(true).http1_preserve_header_case(true).http2_max_frame_size(frame);
+    client.http2_initial_stream_window_size(window).http2_initial_connection_window_size(100 * window);
+    let mut server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+    server.http1().preserve_header_case(true);
+    server.http2().initial_stream_window_size(window).initial_connection_window_size(4 * window).max_frame_size(frame);
     let proxy = Proxy::builder()
         .with_listener(listener.listen(4096)?)
-        .with_ca(RcgenAuthority::new(issuer, 1000, provider))
+        .with_ca(WithoutTickets(RcgenAuthority::new(issuer, 1000, provider), OnceLock::new()))
         .with_http_connector(connector)
+        .with_client(client)
+        .with_server(server)
         .with_http_handler(Inject { credential: credential.parse()?, log: Arc::new(log.into()) });
     Ok(proxy.build()?.start().await?)
 }
