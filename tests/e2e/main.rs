@@ -5,10 +5,12 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
+mod agent_api;
 mod approvals;
 mod audit;
 mod certificates;
 mod clients;
+mod control;
 mod credentials;
 mod docs;
 mod edges;
@@ -20,6 +22,7 @@ mod network;
 mod reaching;
 mod relaying;
 mod resources;
+mod roles;
 mod scrubbing;
 mod secrets;
 mod slack;
