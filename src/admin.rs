@@ -73,6 +73,9 @@ fn ok() -> Json<Done> {
 
 /// A caller that hangs up must not leave a write in the store but not in force.
 async fn run_to_the_end(request: Request, next: Next) -> Response {
+    if request.method().is_safe() {
+        return next.run(request).await;
+    }
     tokio::spawn(next.run(request))
         .await
         .unwrap_or_else(|error| ApiError::from(anyhow::Error::new(error)).into_response())

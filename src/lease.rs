@@ -174,6 +174,15 @@ impl Leases {
         leases
     }
 
+    /// Also those that have ended and are not yet forgotten.
+    pub fn children(&self, root: &Lease) -> Vec<Arc<Lease>> {
+        self.by_id
+            .iter()
+            .filter(|lease| lease.parent.is_some() && lease.root().id == root.id)
+            .map(|lease| lease.clone())
+            .collect()
+    }
+
     /// `None` if it has ended, which nothing undoes.
     pub async fn renew(&self, id: &str, expires_at: i64) -> Result<Option<Arc<Lease>>> {
         let Some(lease) = self.get(id) else { return Ok(None) };

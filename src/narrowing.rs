@@ -33,6 +33,10 @@ impl Narrowings {
         self.by_agent.load()
     }
 
+    pub fn agents_that_narrowed(&self, subject: &str) -> Vec<String> {
+        self.by_agent().iter().filter(|(_, own)| own.contains_key(subject)).map(|(agent, _)| agent.clone()).collect()
+    }
+
     /// `None` goes back to the owner's list.
     pub async fn set(&self, agent: &str, subject: &str, hosts: Option<Vec<HostPattern>>) -> Result<()> {
         let _writing = self.writing.lock().await;

@@ -39,6 +39,7 @@ impl Sandbox<'_> {
         &self,
         policy: &Policy,
         lease: &Terms,
+        named_by_agent: impl Fn(&Subject) -> bool,
         raw_value: impl Fn(&Subject) -> Option<String>,
     ) -> BTreeMap<String, String> {
         let mut subjects = policy.subjects();
@@ -47,6 +48,11 @@ impl Sandbox<'_> {
         subjects.sort_by_key(|subject| subject.connection.is_none());
         let mut variables = BTreeMap::new();
         for subject in subjects {
+            // An agent must not get to set PATH or LD_PRELOAD for its future sandboxes, or shadow a connection's variable.
+            let is_keys_name = ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|end| subject.id.ends_with(end));
+            if named_by_agent(subject) && (!is_keys_name || variables.contains_key(&*subject.id)) {
+                continue;
+            }
             let value = raw_value(subject);
             let fill = |text: &String| {
                 value.as_ref().and_then(|value| subject.swap(text, value)).unwrap_or_else(|| text.clone())

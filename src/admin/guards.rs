@@ -15,6 +15,7 @@ use super::tables::{edit, with};
 use super::{Answer, ok};
 use crate::app::App;
 use crate::approval::{Parked, Shown};
+use crate::clock;
 use crate::config::List;
 use crate::crypto::Fingerprint;
 use crate::lease::Lease;
@@ -97,25 +98,37 @@ struct GuardOf {
     guard: bool,
     hosts: Vec<HostPattern>,
     source: Source,
+    /// The agents that have a list of their own.
+    #[serde(rename = "narrowedBy")]
+    narrowed_by: Vec<String>,
 }
 
 /// The guard and its list as they bind this caller.
 fn in_force(app: &App, actor: &Actor, found: &Found) -> (bool, Vec<HostPattern>) {
     let narrowings = app.narrowings.by_agent();
-    match actor.lease.as_ref().and_then(|lease| narrowings.get(&lease.terms.agent)?.get(&found.id)) {
-        Some(narrowed) => (true, narrowed.clone()),
-        None if found.hosts().is_some() => (found.guard() != Guard::Off, found.hosts().unwrap_or_default().into()),
-        // A secret that names no hosts goes wherever its connections do.
-        None => {
-            (found.guard() != Guard::Off, found.users().flat_map(|user| user.hosts.iter().flatten()).cloned().collect())
-        }
-    }
+    let narrowed = actor.lease.as_ref().and_then(|lease| narrowings.get(&lease.terms.agent)?.get(&found.id));
+    narrowed.map_or_else(|| as_written(found), |narrowed| (true, narrowed.clone()))
+}
+
+fn as_written(found: &Found) -> (bool, Vec<HostPattern>) {
+    // A secret that names no hosts goes wherever its connections do.
+    let of_users = || found.users().flat_map(|user| user.hosts.iter().flatten()).cloned().collect();
+    (found.guard() != Guard::Off, found.hosts().map_or_else(of_users, Vec::from))
 }
 
 pub async fn guards(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Json<Guards> {
     let guard_of = |found: &Found| {
         let (guard, hosts) = in_force(&app, &actor, found);
-        GuardOf { subject: found.id.clone(), kind: found.kind(), guard, hosts, source: found.source_of("hosts") }
+        let mut narrowed_by = app.narrowings.agents_that_narrowed(&found.id);
+        narrowed_by.retain(|agent| actor.check_own(Some(agent), None).is_ok());
+        GuardOf {
+            subject: found.id.clone(),
+            kind: found.kind(),
+            guard,
+            hosts,
+            source: found.source_of("hosts"),
+            narrowed_by,
+        }
     };
     Json(Guards { guards: Found::all(&app, &actor).await.iter().map(guard_of).collect() })
 }
@@ -138,8 +151,25 @@ pub struct GuardSet {
     approved_by: Option<String>,
 }
 
-fn within(hosts: &[HostPattern], list: &[HostPattern]) -> bool {
-    hosts.iter().all(|host| list.iter().any(|listed| listed.includes(host)))
+fn beyond(hosts: &[HostPattern], list: &[HostPattern]) -> Vec<HostPattern> {
+    hosts.iter().filter(|host| !list.iter().any(|listed| listed.includes(host))).cloned().collect()
+}
+
+/// All that a yes would do, in words.
+fn widening(found: &Found, guard: bool, hosts: &[HostPattern]) -> String {
+    let named = |hosts: &[HostPattern]| hosts.iter().map(HostPattern::to_string).collect::<Vec<_>>().join(", ");
+    let ((was_guarded, listed), id) = (as_written(found), &found.id);
+    let mut why = format!("{id} would go unasked to [{}]", named(hosts));
+    if let added @ [_, ..] = &beyond(hosts, &listed)[..] {
+        why += &format!(". A yes adds [{}] to its list in the policy, for good and for every agent", named(added));
+    }
+    if was_guarded && !guard {
+        let now = json!(found.guard());
+        why += &format!(
+            ". A yes turns its guard from {now} to \"off\" for good, so every agent can send it to any host that egress allows"
+        );
+    }
+    why
 }
 
 pub async fn set_guard(
@@ -152,7 +182,11 @@ pub async fn set_guard(
     actor.check_own(None, conversation_id.as_deref())?;
     let found = Found::one(&app, &actor, &id, kind).await?;
     let Some(lease) = &actor.lease else {
-        write_guard(&app, &actor.name(), &found, guard, hosts.clone()).await?;
+        let wanted = hosts.clone();
+        write_guard(&app, &actor.name(), &found, move |_| Some((guard, wanted.clone()))).await?;
+        for agent in app.narrowings.agents_that_narrowed(&id) {
+            app.narrowings.set(&agent, &id, None).await?;
+        }
         return Ok(Json(GuardSet { guard, hosts, approved_by: None }));
     };
     if hosts.len() > MOST_HOSTS_FROM_AN_AGENT || hosts.iter().any(HostPattern::is_any_host) {
@@ -160,11 +194,8 @@ pub async fn set_guard(
     }
 
     let ((was_guarded, listed), mut approved_by) = (in_force(&app, &actor, &found), None);
-    if !within(&hosts, &listed) || (was_guarded && !guard) {
-        let named = hosts.iter().map(HostPattern::to_string).collect::<Vec<_>>().join(", ");
-        let anywhere = if guard { "" } else { ", and with its guard off to any host that egress allows" };
-        let why =
-            format!("{id} would go unasked to [{named}]{anywhere}. What this adds to its list holds for every agent");
+    if !beyond(&hosts, &listed).is_empty() || (was_guarded && !guard) {
+        let why = widening(&found, guard, &hosts);
         let mut key = Fingerprint::default();
         key.field("widen").field(&why);
         let reason =
@@ -177,33 +208,36 @@ pub async fn set_guard(
             .by
             .join(", ");
 
-        let found = Found::one(&app, &actor, &id, kind).await?;
-        let (was_guarded, mut owners) = in_force(&app, &Actor { lease: None, ..actor.clone() }, &found);
-        let added: Vec<_> = hosts.iter().filter(|host| !within(std::slice::from_ref(host), &owners)).cloned().collect();
-        if !added.is_empty() || (was_guarded && !guard) {
-            owners.extend(added);
-            write_guard(&app, &format!("{by}, asked by {},", actor.name()), &found, guard && was_guarded, owners)
-                .await?;
-        }
+        lease.check_live(clock::now())?;
+        app.suspensions.check(&app.policy.current(), &lease.terms.agent, Some(&id))?;
+        let wanted = hosts.clone();
+        write_guard(&app, &format!("{by}, asked by {},", actor.name()), &found, move |found| {
+            let (was_guarded, listed) = as_written(found);
+            let added = beyond(&wanted, &listed);
+            (!added.is_empty() || (was_guarded && !guard)).then(|| (guard && was_guarded, [listed, added].concat()))
+        })
+        .await?;
         approved_by = Some(by);
     }
-    let narrowed = guard.then(|| hosts.clone());
-    if app.narrowings.by_agent().get(&lease.terms.agent).and_then(|own| own.get(&id)) != narrowed.as_ref() {
-        app.narrowings.set(&lease.terms.agent, &id, narrowed).await?;
+    let is_first = !app.narrowings.agents_that_narrowed(&id).contains(&lease.terms.agent);
+    app.narrowings.set(&lease.terms.agent, &id, guard.then(|| hosts.clone())).await?;
+    // Only the first, or an agent could fill the change log.
+    if is_first && guard {
         app.changes.record(&actor.name(), &format!("set its own list of hosts for {id}")).await?;
     }
     Ok(Json(GuardSet { guard, hosts, approved_by }))
 }
 
+/// `wanted` gives the guard and its list, or nothing to change, from the policy as it is at the moment of writing.
 async fn write_guard(
     app: &Arc<App>,
     by: &str,
     found: &Found,
-    guarded: bool,
-    hosts: Vec<HostPattern>,
+    wanted: impl Fn(&Found) -> Option<(bool, Vec<HostPattern>)> + Send + 'static,
 ) -> Result<(), ApiError> {
     let id = found.id.clone();
     edit(app, by, found.address(), move |policy, table| {
+        let Some((guarded, hosts)) = wanted(&Found::of(policy, id.clone())) else { return Ok(table.cloned()) };
         let (subject, mut table) = (policy.subject(&id), with(table, []));
         if subject.is_none_or(|subject| subject.hosts.as_ref() != Some(&hosts)) {
             table.insert("hosts".into(), json!(hosts));

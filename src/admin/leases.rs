@@ -83,6 +83,11 @@ pub async fn issue(
             excerpt(id, 128)
         )));
     }
+    if let Some(only) = &mut only {
+        only.sort_unstable();
+        only.dedup();
+        only.shrink_to_fit();
+    }
     let conversation_id = conversation_id.unwrap_or_default();
     if conversation_id.len() + labels.iter().map(|(name, value)| name.len() + value.len() + 1).sum::<usize>()
         > MOST_LABEL_BYTES
@@ -101,7 +106,11 @@ pub async fn issue(
     let (lease, token) = app.leases.issue(terms, expires_at, parent).await?;
     let proxy_url = app.proxy_url(&token);
     let sandbox = Sandbox { proxy_url: &proxy_url, certs: &certs, no_proxy: &no_proxy };
-    let env = sandbox.variables(&policy, &lease.terms, |subject| raw_value(&app, &policy, &lease.terms, subject));
+    let named_by_agent = |subject: &Subject| {
+        app.vault.get(&subject.id).is_some_and(|secret| secret.generated_by.as_ref().is_some_and(|by| !by.is_empty()))
+    };
+    let env = sandbox
+        .variables(&policy, &lease.terms, named_by_agent, |subject| raw_value(&app, &policy, &lease.terms, subject));
     Ok(Json(Issued {
         id: lease.id.clone(),
         token,
@@ -118,8 +127,10 @@ fn check_child(app: &App, parent: &Lease, only: Option<&[String]>) -> Result<(),
     if is_wider || parent.is_listeners() {
         return Err(ApiError::forbidden("An agent can make only a narrower child of a lease that it holds."));
     }
-    if app.leases.list(|lease| lease.terms.parent_id.is_some() && lease.root().id == parent.root().id).len()
-        >= MOST_CHILDREN
+    // Those that have ended still cost something until they are swept away.
+    let children = app.leases.children(parent.root());
+    if children.iter().filter(|child| child.is_live(clock::now())).count() >= MOST_CHILDREN
+        || children.len() >= 10 * MOST_CHILDREN
     {
         return Err(ApiError::too_many(format!("A lease can have {MOST_CHILDREN} children.")));
     }

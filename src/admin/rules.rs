@@ -62,7 +62,7 @@ pub async fn put(
     if found.kind() == Kind::Secret && (!rules.is_empty() || new.default.is_some()) {
         return Err(ApiError::invalid("Rules belong to a connection, and this is a secret."));
     }
-    refuse_stripped(&found.rules(), rules)?;
+    let (sent, subject) = (rules.to_vec(), id.clone());
     let rules = new.rules.filter(|_| found.kind() == Kind::Capability).map(|rules| json!(rules));
     let keys = [
         ("delivery", new.delivery.map(|delivery| json!(delivery))),
@@ -70,7 +70,8 @@ pub async fn put(
         ("default", new.default.map(|action| json!(action))),
     ];
     let by = actor.name();
-    let policy = edit(&app, &by, found.address(), move |_, table| {
+    let policy = edit(&app, &by, found.address(), move |policy, table| {
+        refuse_stripped(&Found::of(policy, subject.clone()).rules(), &sent)?;
         let set = |table: Option<_>, (key, value): (_, &serde_json::Value)| {
             Some(with(table.as_ref(), [(key, value.clone())]))
         };

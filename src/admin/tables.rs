@@ -25,7 +25,7 @@ pub async fn edit(
     app: &Arc<App>,
     by: &str,
     (section, id): (&'static str, &str),
-    change: impl Fn(&Policy, Option<&Fields>) -> Result<Option<Fields>, ApiError> + Send + 'static,
+    change: impl Fn(&Arc<Policy>, Option<&Fields>) -> Result<Option<Fields>, ApiError> + Send + 'static,
 ) -> Result<Arc<Policy>, ApiError> {
     let id: Name = id.parse().map_err(|fault| ApiError::invalid(format!("The id is wrong: {fault}.")))?;
     let (mut recorded, editor) = (app.recorded_policy.lock().await, app.clone());

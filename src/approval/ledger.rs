@@ -182,7 +182,12 @@ impl Ledger {
             if opens {
                 self.index(question);
             } else {
-                *question.open.lock() = (None, None);
+                // A child's question keeps its slot for its full time, or short-lived children could ask without limit.
+                let mut open = question.open.lock();
+                let keeps_slot = matches!(state, State::Expired)
+                    && question.asked.terms.parent_id.is_some()
+                    && clock::now() < question.asked.expires_at;
+                *open = (None, open.1.take().filter(|_| keeps_slot));
             }
             question.state.send_replace(state.clone());
         }
@@ -206,6 +211,11 @@ impl Ledger {
         self.releases.retain(|release| now < release.expires_at);
         let mut index = self.index.lock();
         index.by_id.retain(|_, question| now < question.asked.expires_at + KEPT_AFTER_EXPIRY);
+        index
+            .by_id
+            .values()
+            .filter(|question| question.asked.expires_at <= now)
+            .for_each(|question| question.open.lock().1 = None);
         index.by_reason.retain(|_, question| question.takes_retries(now));
         index.open_by_lease.retain(|_, open| open.used() > 0);
         Ok(())

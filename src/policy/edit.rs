@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 use toml::de::{DeTable, DeValue};
-use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike};
+use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, RawString, Table, TableLike};
 
 use super::Policy;
 use crate::config::{Problem, SourceFile};
@@ -68,6 +68,7 @@ impl Policy {
         let mut heading = Table::new();
         heading.set_implicit(true);
         let tables = document.entry(section).or_insert(heading.into());
+        let mut detached = String::new();
         match wanted {
             Some(wanted) => {
                 let fresh = if tables.is_table() { Table::new().into() } else { toml_edit::InlineTable::new().into() };
@@ -76,9 +77,17 @@ impl Policy {
                 let table = table.as_table_like_mut().ok_or("the item is not a table")?;
                 update(table, self.table(address).unwrap_or(&Fields::new()), wanted, has_heading)?;
             }
-            None => drop(tables.as_table_like_mut().and_then(|tables| tables.remove(id))),
+            None => {
+                // Comments that a blank line sets apart are not the removed table's own.
+                let removed = tables.as_table_like_mut().and_then(|tables| tables.remove(id));
+                let above =
+                    removed.as_ref().and_then(|item| item.as_table()?.decor().prefix()?.as_str()).unwrap_or_default();
+                let apart = above.replace("\r\n", "\n").rsplit_once("\n\n").map(|(apart, _)| format!("{apart}\n"));
+                detached = apart.filter(|apart| apart.contains('#')).unwrap_or_default();
+            }
         }
-        let mut edited = document.to_string();
+        let is_header = text.trim_start().starts_with(detached.trim().lines().next().unwrap_or_default());
+        let mut edited = if is_header { format!("{detached}{document}") } else { format!("{document}{detached}") };
         if text.contains("\r\n") {
             edited = edited.replace("\r\n", "\n").replace('\n', "\r\n");
         }
@@ -95,6 +104,11 @@ fn update(table: &mut dyn TableLike, old: &Fields, new: &Fields, has_heading: bo
             (Some(Item::Table(inner)), Some(Value::Object(old)), Value::Object(new), _) => {
                 update(inner, old, new, false)?
             }
+            (Some(Item::Value(toml_edit::Value::Array(written))), Some(Value::Array(old)), Value::Array(new), _)
+                if written.to_string().contains('\n') =>
+            {
+                update_lines(written, old, new)?
+            }
             (Some(Item::Value(written)), ..) => {
                 let decor = written.decor().clone();
                 *written = to_toml(value)?;
@@ -110,6 +124,31 @@ fn update(table: &mut dyn TableLike, old: &Fields, new: &Fields, has_heading: bo
             }
         }
     }
+    Ok(())
+}
+
+/// For a list with an item on each line: one that stays keeps the comments above it and behind it.
+fn update_lines(list: &mut Array, old: &[Value], new: &[Value]) -> Result<(), String> {
+    let raw = |text: Option<&RawString>| text.and_then(RawString::as_str).unwrap_or_default().to_owned();
+    // The gap before an item holds the end of the line before, then the item's own lines.
+    let mut gaps: Vec<_> = list.iter().map(|item| raw(item.decor().prefix())).collect();
+    gaps.push(raw(list.iter().last().and_then(|last| last.decor().suffix())) + &raw(Some(list.trailing())));
+    let gaps: Vec<_> = gaps.iter().map(|gap| gap.split_once('\n').unwrap_or(("", "  "))).collect();
+    let mut known: Vec<_> = old.iter().zip(list.iter().cloned()).zip(gaps.iter().zip(gaps.iter().skip(1))).collect();
+    let (mut line_end, above_first) = gaps.first().copied().unwrap_or_default();
+    let indent = above_first.rsplit('\n').next().unwrap_or_default();
+
+    list.clear();
+    for wanted in new {
+        let (item, above, behind) =
+            match known.iter().position(|((old, _), _)| same_rule(old, wanted)).map(|at| known.remove(at)) {
+                Some(((_, item), (before, after))) => (item, before.1, after.0),
+                None => (to_toml(wanted)?, indent, ""),
+            };
+        list.push_formatted(item.decorated(format!("{}\n{above}", std::mem::replace(&mut line_end, behind)), ""));
+    }
+    list.set_trailing_comma(true);
+    list.set_trailing(format!("{line_end}\n{}", gaps.last().map_or("", |gap| gap.1)));
     Ok(())
 }
 
@@ -151,7 +190,7 @@ fn to_toml(value: &Value) -> Result<toml_edit::Value, String> {
         Value::Bool(flag) => (*flag).into(),
         Value::Number(number) => number.as_i64().map_or_else(|| number.as_f64().unwrap_or_default().into(), Into::into),
         Value::String(text) => text.into(),
-        Value::Array(items) => items.iter().map(to_toml).collect::<Result<toml_edit::Array, _>>()?.into(),
+        Value::Array(items) => items.iter().map(to_toml).collect::<Result<Array, _>>()?.into(),
         Value::Object(fields) => {
             let fields =
                 fields.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| Ok((key, to_toml(value)?)));
@@ -185,5 +224,8 @@ pub(super) fn explain(problem: &Problem, file: &SourceFile, Address { section, i
         let path = path_to(document.get_ref().get(section)?.get_ref().get(id)?, at)?;
         Some(format!("{}: ", path.strip_prefix('.')?))
     };
-    format!("{}{}.", place().unwrap_or_default(), problem.message.trim_end_matches('?'))
+    // What was sent may be a secret in the wrong field, so it is not repeated.
+    let advice = problem.message.strip_prefix("unknown value `").and_then(|rest| rest.rsplit_once("`; "));
+    let message = advice.map_or_else(|| problem.message.clone(), |(_, advice)| format!("unknown value; {advice}"));
+    format!("{}{message}{}", place().unwrap_or_default(), if message.ends_with('?') { "" } else { "." })
 }

@@ -27,7 +27,13 @@ impl Gate {
         Reason {
             kind: ReasonKind::Gate,
             key: key.finish(),
-            why: format!("{subject} must be released before it is used"),
+            why: match (is_handed_over, lasts) {
+                (true, _) => format!("A yes hands the agent the value of {subject} itself, which cannot be taken back"),
+                (_, true) => {
+                    format!("{subject} must be released; a yes holds for the conversation, unless it says otherwise")
+                }
+                _ => format!("{subject} must be released for each use"),
+            },
             approvers: self.approvers.to_vec(),
             longer_yes_covers: lasts.then(|| format!("the gate on {subject}")),
         }

@@ -93,7 +93,7 @@ impl LivePolicy {
     pub fn edit<E>(
         &self,
         address: Address,
-        change: impl Fn(&Policy, Option<&Fields>) -> Result<Option<Fields>, E>,
+        change: impl Fn(&Arc<Policy>, Option<&Fields>) -> Result<Option<Fields>, E>,
     ) -> Result<(Arc<Policy>, Arc<Policy>), EditError<E>> {
         for _ in 0..EDIT_ATTEMPTS {
             self.catch_up();

@@ -27,6 +27,8 @@ pub struct Identity {
     delimiter: Option<Vec<u8>>,
     /// The end of a multipart body, which may start a delimiter. Of any other, all of it, while it is small.
     held: Option<Vec<u8>>,
+    /// Read as a form, the text of a call's `id` could be fields.
+    is_json: bool,
 }
 
 impl Identity {
@@ -61,6 +63,7 @@ impl Identity {
         Self {
             request,
             part: Fingerprint::default(),
+            is_json: content_type(&head.headers).and_then(|kind| kind.split(';').next()) == Some("application/json"),
             delimiter: boundary.map(|text| format!("\r\n--{text}").into()),
             held: Some(if boundary.is_some() { b"\r\n".into() } else { Vec::new() }),
         }
@@ -92,7 +95,7 @@ impl Identity {
         if self.delimiter.is_some() {
             self.part.stream(&held);
         }
-        match json_rpc(&held).filter(|_| self.delimiter.is_none()) {
+        match json_rpc(&held).filter(|_| self.is_json) {
             Some(call) => self.request.field("call").field(call.finish()),
             None => self.request.field("bytes").field(self.part.finish()),
         };
@@ -112,10 +115,18 @@ fn changes(name: &HeaderName) -> bool {
         || name.ends_with("retry-count")
 }
 
+fn content_type(headers: &HeaderMap) -> Option<&str> {
+    let mut types = headers.get_all(http::header::CONTENT_TYPE).iter();
+    types.next().filter(|_| types.next().is_none())?.to_str().ok()
+}
+
+fn is_plain_id(json: &str) -> bool {
+    json.len() <= 66 && json.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"\"-_.:".contains(&byte))
+}
+
 /// Only the plain form, `multipart/KIND; boundary=TEXT`, which every server reads alike.
 fn boundary(headers: &HeaderMap) -> Option<&str> {
-    let mut types = headers.get_all(http::header::CONTENT_TYPE).iter();
-    let (kind, parameter) = types.next().filter(|_| types.next().is_none())?.to_str().ok()?.split_once(';')?;
+    let (kind, parameter) = content_type(headers)?.split_once(';')?;
     let text = parameter.trim().strip_prefix("boundary=").filter(|_| kind.starts_with("multipart/"))?;
     let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
     Some(text).filter(|text| {
@@ -139,7 +150,7 @@ fn json_rpc(body: &[u8]) -> Option<Fingerprint> {
                     .fold(&mut inner, |inner, (key, value)| inner.field(key).field(value.get()));
                 digest.field(format!("{{{}", inner.finish()))
             }
-            None if key == "id" && !value.get().starts_with(['{', '[']) => digest.field(""),
+            None if key == "id" && is_plain_id(value.get()) => digest.field(""),
             None => digest.field(value.get()),
         };
     }

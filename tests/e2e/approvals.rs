@@ -298,6 +298,7 @@ fn upload(boundary: &str, text: &str) -> Call {
 fn tool_call(id: u32, arguments: Value) -> Call {
     let params = json!({"name": "refund", "arguments": arguments, "_meta": {"progressToken": id}});
     post("/mcp", json!({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}).to_string())
+        .header("content-type", "application/json")
 }
 
 #[tokio::test]

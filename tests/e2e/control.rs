@@ -99,8 +99,7 @@ async fn hosts_are_replaced_and_a_guard_that_denies_goes_on_denying() {
     let (origin, keyward) = start(&api("default = 'allow'\nguard = 'deny'")).await;
     let guard = json!({"guard": true, "hosts": ["api.test", "other.test"]});
     assert_eq!(call(&keyward, "PUT /secrets/hosts/api", guard.clone()).await, guard);
-    let listed =
-        json!({"subject": "api", "kind": "capability", "guard": true, "hosts": guard["hosts"], "source": "owner"});
+    let listed = json!({"subject": "api", "kind": "capability", "guard": true, "hosts": guard["hosts"], "source": "owner", "narrowedBy": []});
     assert_eq!(read(&keyward, "/secrets/hosts").await["guards"][1], listed);
     assert_eq!(read(&keyward, "/connections/api").await["guard"], "deny");
     keyward.agent.get("https://other.test/").await.ok();

@@ -137,3 +137,63 @@ async fn a_saved_policy_that_still_allows_an_upload_lets_it_finish() {
     drop(feed);
     upload.reply().await.ok();
 }
+
+#[tokio::test]
+async fn a_json_rpc_id_may_change_only_where_it_cannot_be_read_as_more() {
+    let origin = Origin::start().await;
+    let keyward = Home::new(&ask_all()).reaching(origin.addr).settings("approvals.hold = '50ms'").serve().await;
+    for (kind, id) in [
+        ("application/x-www-form-urlencoded", "1"),
+        ("application/x-www-form-urlencoded", "2"),
+        ("application/json", "1"),
+        ("application/json", "\"&amount=9&\""),
+    ] {
+        let call = post("/", format!(r#"{{"jsonrpc":"2.0","id":{id}}}"#)).header("content-type", kind);
+        keyward.agent.send(call).await.refused(503, "approval_pending");
+    }
+    assert_eq!(keyward.questions().await.len(), 4);
+}
+
+#[tokio::test]
+async fn edits_keep_the_comments_of_a_list_and_of_the_file() {
+    let list = "hosts = [\n  # above\n  'api.test', # behind\n  'gone.test', # old\n  'other.test' # last\n]\n";
+    let rest = format!("[connections.api]\nsecret = 'API_KEY'\n{list}");
+    let keyward =
+        Home::new(&format!("# Header\n\n# Own\n[connections.old]\nhosts = 'a.test'\nauth = 'client'\n\n{rest}"))
+            .serve()
+            .await;
+    keyward.admin("DELETE /connections/old", Value::Null).await.ok();
+    keyward
+        .admin("PUT /secrets/hosts/api", json!({"guard": true, "hosts": ["api.test", "other.test", "new.test"]}))
+        .await
+        .ok();
+    let list = "hosts = [\n  # above\n  'api.test', # behind\n  'other.test', # last\n  \"new.test\",\n]\n";
+    assert_eq!(
+        keyward.home.read("policies/main.toml"),
+        format!("# Header\n\n[connections.api]\nsecret = 'API_KEY'\n{list}")
+    );
+}
+
+#[tokio::test]
+async fn an_agent_cannot_name_its_future_variables_and_an_owner_can_undo_its_narrowing() {
+    let origin = Origin::start().await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+    let call = async |method, path: &str, body: Value| {
+        keyward
+            .agent
+            .send(request(method, &format!("http://keyward.internal{path}")).body(full(body.to_string())))
+            .await
+            .ok()
+    };
+    for key in ["LD_PRELOAD", "SIGNING_KEY"] {
+        call("POST", "/secrets/generate", json!({"key": key})).await;
+    }
+    let later = keyward.lease(json!({"agent": "default", "unattended": true})).await;
+    assert!(later.env.contains_key("SIGNING_KEY") && !later.env.contains_key("LD_PRELOAD"));
+
+    call("PUT", "/secrets/hosts/api", json!({"guard": true, "hosts": []})).await;
+    later.get("/").await.refused(403, "nobody_to_ask");
+    assert_contains(&keyward.admin("GET /secrets/hosts", Value::Null).await.text(), r#""narrowedBy":["default"]"#);
+    keyward.admin("PUT /secrets/hosts/api", json!({"guard": true, "hosts": ["api.test"]})).await.ok();
+    later.get("/").await.ok();
+}
