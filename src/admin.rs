@@ -12,6 +12,7 @@ mod history;
 mod import;
 mod inventory;
 mod leases;
+mod logins;
 mod openapi;
 mod routes;
 mod rules;
@@ -47,6 +48,7 @@ pub(crate) use explain::Explanation;
 pub(crate) use generate::Format;
 pub(crate) use import::Imported;
 pub(crate) use leases::Issued;
+pub(crate) use logins::Begun;
 pub use routes::{Route, routes};
 pub(crate) use runs::{Counted, Ended, Needs};
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use dashmap::DashMap;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 use zeroize::Zeroizing;
@@ -13,12 +14,12 @@ use zeroize::Zeroizing;
 use crate::approval::{Approvals, Spooler};
 use crate::audit::Usage;
 use crate::changes::{BY_HAND, Changes};
-use crate::credential::Vault;
+use crate::credential::{Login, Vault};
 use crate::events::Events;
 use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
 use crate::lease::Leases;
 use crate::narrowing::Narrowings;
-use crate::net::{Authority, StoredAuthority, tls};
+use crate::net::{Authority, Dialer, StoredAuthority, tls};
 use crate::policy::{LivePolicy, Policy};
 use crate::quota::FairQuota;
 use crate::rate::Rates;
@@ -36,6 +37,8 @@ pub struct App {
     pub policy: LivePolicy,
     pub authority: Authority,
     pub vault: Arc<Vault>,
+    /// Those that wait for a person, by id.
+    pub logins: DashMap<String, Login>,
     pub tokens: Tokens,
     pub suspensions: Suspensions,
     pub events: Events,
@@ -55,7 +58,13 @@ pub struct App {
 
 impl App {
     /// A server that `keyward run` started serves other commands too, so it must not use the first one's environment.
-    pub async fn open(home: Home, lock: HomeLock, settings: Settings, is_temporary: bool) -> Result<Arc<Self>> {
+    pub async fn open(
+        home: Home,
+        lock: HomeLock,
+        settings: Settings,
+        dialer: Option<Arc<Dialer>>,
+        is_temporary: bool,
+    ) -> Result<Arc<Self>> {
         LivePolicy::recover(home.root())?;
         let policy = LivePolicy::load(home.root(), settings.limits.policy)?;
         let store = Arc::new(Store::open(&home).await?);
@@ -63,7 +72,8 @@ impl App {
         let spooler = Spooler::new(home.state("bodies"), settings.limits);
         let app = Self {
             authority: authority(&home, &store).await?,
-            vault: Vault::load(store.clone(), !is_temporary).await?.into(),
+            vault: Vault::load(store.clone(), &home, dialer, !is_temporary).await?,
+            logins: DashMap::new(),
             tokens: Tokens::load(store.clone()).await?,
             suspensions: Suspensions::load(store.clone()).await?,
             changes: Changes(store.clone()),
@@ -154,7 +164,9 @@ impl App {
         if thoroughly {
             self.leases.forget_expired().await?;
             self.rates.forget_old(crate::clock::now());
-            self.vault.forget_removed().await?;
+            self.logins.retain(|_, login| crate::clock::now() < login.expires_at);
+            let policy = self.policy.current().clone();
+            self.vault.forget_removed(&policy).await?;
             self.approvals.ledger.forget_old().await?;
         }
         let mut recorded = self.recorded_policy.lock().await;

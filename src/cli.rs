@@ -10,11 +10,13 @@ mod env;
 mod explain;
 mod learn;
 mod log;
+mod login;
 mod replay;
 mod run;
 mod schema;
 mod secret;
 mod serve;
+mod ssh;
 mod suspend;
 mod table;
 mod token;
@@ -60,6 +62,8 @@ enum Command {
     /// Store, list and remove secrets
     #[command(subcommand)]
     Secret(secret::Command),
+    /// Sign a connection in with OAuth, and store the grant
+    Login(login::Options),
     /// Show what a scope may use, and where each setting comes from
     Access {
         /// `instance`, `org:NAME`, `team:NAME` or `agent:NAME`
@@ -106,6 +110,10 @@ enum Command {
     /// Make, list and revoke tokens for the admin API
     #[command(subcommand)]
     Token(token::Command),
+    /// In a sandbox: serve the lease's SSH keys on a socket, for SSH_AUTH_SOCK
+    SshAgent { socket: PathBuf },
+    /// In a sandbox: reach a host through the proxy, as ssh's ProxyCommand
+    SshProxy { host: String, port: u16 },
     /// The first process of a confined command
     #[command(hide = true)]
     ConfinedInit { control: i32, sockets: i32 },
@@ -181,6 +189,9 @@ async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Explain(options) => explain::run(context, options).await,
         Command::Learn { agent } => learn::run(context, agent),
         Command::Log(options) => log::run(context, options).await,
+        Command::Login(options) => login::run(context, options).await,
+        Command::SshAgent { socket } => ssh::agent(&socket).await,
+        Command::SshProxy { host, port } => ssh::proxy(&host, port).await,
         Command::Schema { settings } => schema::run(settings),
     }
 }

@@ -18,8 +18,9 @@ use serde::{Deserialize, Serialize};
 pub use run::{Refused, Run};
 
 use crate::clock;
+use crate::credential::Given;
 use crate::crypto::{Digest, new_id, new_token, sha256};
-use crate::policy::{Additions, Overlay, Policy, Reach, VarsOf};
+use crate::policy::{Additions, Delivery, Overlay, Policy, Reach, Subject, VarsOf};
 use crate::quota::Quota;
 use crate::refusal::{Code, Refusal};
 use crate::store::Store;
@@ -96,6 +97,19 @@ impl Lease {
             }
         };
         Ok(look(reach.under(&overlay)))
+    }
+
+    pub fn given(&self) -> Option<&Given> {
+        self.run.as_ref().map(|run| &run.given)
+    }
+
+    /// The subjects that it may use.
+    pub fn subjects(&self, policy: &Policy) -> Vec<Arc<Subject>> {
+        self.with_reach(policy, |reach| reach.subjects().into_iter().cloned().collect()).unwrap_or_default()
+    }
+
+    pub fn ssh_keys(&self, policy: &Policy) -> Vec<Arc<Subject>> {
+        self.subjects(policy).into_iter().filter(|subject| subject.delivery == Delivery::SshAgent).collect()
     }
 
     /// The lease that an issuer made, and that this one descends from.

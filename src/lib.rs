@@ -11,7 +11,7 @@ mod changes;
 pub mod cli;
 mod clock;
 pub mod config;
-mod credential;
+pub mod credential;
 mod crypto;
 mod events;
 mod home;

@@ -16,6 +16,8 @@ mod pipeline;
 mod reply;
 mod retries;
 mod send;
+mod signing;
+mod ssh_agent;
 mod target;
 mod tunnel;
 mod upload;
@@ -35,6 +37,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 pub use internal::HOST as INTERNAL_HOST;
+pub use ssh_agent::PATH as SSH_AGENT_PATH;
 
 use self::link::{Entrance, Link};
 use self::worker::{Shared, Worker};

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::{Extension, Json};
+use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::time::timeout;
 
 use super::auth::Actor;
 use super::subjects::{Credential, Found, Source};
@@ -13,6 +15,8 @@ use crate::app::App;
 use crate::audit::Use;
 use crate::net::HostPattern;
 use crate::policy::{Gate, Guard, Scope};
+
+const SOURCE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(3);
 
 #[derive(Serialize, JsonSchema)]
 pub struct Inventory {
@@ -29,6 +33,11 @@ struct Entry {
     label: Option<String>,
     #[schemars(extend("enum" = ["missing", "set", "connected"]))]
     status: &'static str,
+    /// What stands in the way of using it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    problem: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    needs_login: bool,
     required_by: Vec<RequiredBy>,
     stored_at: String,
     revealable: bool,
@@ -57,14 +66,42 @@ struct Hosts {
 }
 
 pub async fn inventory(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Json<Inventory> {
-    Json(Inventory { entries: Found::all(&app, &actor).await.iter().map(|found| entry(&app, &actor, found)).collect() })
+    let all = Found::all(&app, &actor).await;
+    let troubles = join_all(all.iter().map(|found| trouble(&app, found))).await;
+    Json(Inventory {
+        entries: all.iter().zip(troubles).map(|(found, trouble)| entry(&app, &actor, found, trouble)).collect(),
+    })
 }
 
-fn entry(app: &App, actor: &Actor, found: &Found) -> Entry {
+struct Trouble {
+    problem: String,
+    is_missing: bool,
+    needs_login: bool,
+}
+
+async fn trouble(app: &App, found: &Found) -> Option<Trouble> {
+    let subject = found.subject.as_deref()?;
+    let Ok(fault) = timeout(SOURCE_PATIENCE, app.vault.fault_of(subject)).await else {
+        let problem =
+            format!("the secret {} is still being read from {}", subject.secret.as_ref()?, subject.source.as_ref()?);
+        return Some(Trouble {
+            problem,
+            is_missing: app.vault.last_known(subject, None).is_none(),
+            needs_login: false,
+        });
+    };
+    fault.map(|fault| Trouble {
+        problem: fault.problem(subject),
+        is_missing: !fault.is_passing(),
+        needs_login: fault.needs_login(),
+    })
+}
+
+fn entry(app: &App, actor: &Actor, found: &Found, trouble: Option<Trouble>) -> Entry {
     let subject = found.subject.as_deref();
     let connection = subject.and_then(|subject| subject.connection.as_ref());
     let secret_name = subject.map_or(Some(&*found.id), |subject| subject.secret.as_deref());
-    let secret = subject.map_or_else(|| app.vault.get(&found.id), |subject| app.vault.value_of(subject, None));
+    let secret = subject.map_or_else(|| app.vault.get(&found.id), |subject| app.vault.last_known(subject, None));
     let source = subject.and_then(|subject| subject.source.as_ref());
     let uses = found.users.iter().map(|user| &*user.id).chain([&*found.id]).filter_map(|id| app.usage.last(id));
     let is_seen = |last: &Use| {
@@ -80,10 +117,14 @@ fn entry(app: &App, actor: &Actor, found: &Found) -> Entry {
         },
         label: connection.map(|connection| connection.connector.clone()),
         status: match connection {
-            _ if secret_name.is_some() && secret.is_none() => "missing",
+            _ if (secret_name.is_some() && secret.is_none()) || trouble.as_ref().is_some_and(|own| own.is_missing) => {
+                "missing"
+            }
             Some(_) => "connected",
             None => "set",
         },
+        needs_login: trouble.as_ref().is_some_and(|trouble| trouble.needs_login),
+        problem: trouble.map(|trouble| trouble.problem),
         required_by: found
             .users
             .iter()

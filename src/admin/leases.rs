@@ -1,11 +1,12 @@
 //! `/leases`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::{Extension, Json};
+use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ use crate::app::App;
 use crate::clock;
 use crate::config::Span;
 use crate::lease::{Lease, Run, Terms};
-use crate::policy::{Policy, Reach, Subject, VarValue, Vars, VarsOf};
+use crate::policy::{Policy, Reach, Sources, Subject, VarValue, Vars, VarsOf};
 use crate::sandbox::{Holding, Sandbox};
 use crate::text::excerpt;
 
@@ -56,6 +57,8 @@ pub struct Issued {
     pub proxy_url: String,
     pub env: BTreeMap<String, String>,
     pub ca_pem: String,
+    /// The subjects that sign through `keyward ssh-agent`.
+    pub ssh_keys: Vec<String>,
 }
 
 pub async fn issue(
@@ -112,8 +115,12 @@ pub async fn grant(app: &Arc<App>, actor: Actor, new: NewLease, run: Option<Run>
     let (lease, token) = app.leases.issue(lease).await?;
     let proxy_url = app.proxy_url(&token);
     let sandbox = Sandbox { proxy_url: &proxy_url, certs: &certs, no_proxy: &no_proxy };
-    let env =
-        lease.with_reach(&policy, |reach| sandbox.variables(&reach, |subject| holding(app, &policy, &lease, subject)));
+    let subjects = lease.subjects(&policy);
+    let holdings = join_all(subjects.iter().map(|subject| holding(app, &policy, &lease, subject))).await;
+    let mut holdings: HashMap<_, _> = subjects.iter().map(|subject| &subject.id).zip(holdings).collect();
+    let env = lease.with_reach(&policy, |reach| {
+        sandbox.variables(&reach, |subject| holdings.remove(&subject.id).unwrap_or_default())
+    });
     Ok(Issued {
         id: lease.id.clone(),
         token,
@@ -121,6 +128,7 @@ pub async fn grant(app: &Arc<App>, actor: Actor, new: NewLease, run: Option<Run>
         env: env.map_err(invalid)?,
         proxy_url,
         ca_pem: app.authority.pem().into(),
+        ssh_keys: lease.ssh_keys(&policy).iter().map(|subject| subject.id.to_string()).collect(),
     })
 }
 
@@ -177,12 +185,17 @@ fn check_child(app: &App, parent: &Lease, only: Option<&[String]>) -> Result<(),
 }
 
 /// The value is handed over where the owner wrote so and every gate has been released for the conversation.
-fn holding(app: &App, policy: &Policy, lease: &Lease, subject: &Subject) -> Holding {
-    let (terms, given) = (&lease.terms, lease.run.as_ref().map(|run| &run.given));
+async fn holding(app: &App, policy: &Policy, lease: &Lease, subject: &Subject) -> Holding {
+    let (terms, given) = (&lease.terms, lease.given());
     let is_handed_over = subject.delivery.hands_over()
         && app.suspensions.check(policy, &terms.agent, Some(&subject.id)).is_ok()
         && policy.gates(subject).iter().all(|gate| app.approvals.ledger.releases.covering(terms, gate).is_some());
-    Holding { secret: app.vault.value_of(subject, given), is_handed_over }
+    // A slow source holds up a lease only where the variables depend on what it gives.
+    let known = app.vault.last_known(subject, given);
+    let lacks_names =
+        known.is_none() && subject.has_default_env && subject.source.as_ref().is_some_and(Sources::may_give_bundle);
+    let secret = if is_handed_over || lacks_names { app.vault.value_of(subject, given).await.ok() } else { known };
+    Holding { secret, is_handed_over }
 }
 
 pub async fn revoke(State(app): State<Arc<App>>, Id(id): Id) -> Answer {

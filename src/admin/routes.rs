@@ -11,8 +11,8 @@ use schemars::SchemaGenerator;
 
 use super::openapi::{self, Described, Operation};
 use super::{
-    access, approvals, events, explain, generate, guards, history, import, inventory, leases, rules, runs, secrets,
-    server, tables, tokens, wanted,
+    access, approvals, events, explain, generate, guards, history, import, inventory, leases, logins, rules, runs,
+    secrets, server, tables, tokens, wanted,
 };
 use crate::app::App;
 use crate::policy::Section;
@@ -87,6 +87,8 @@ pub fn routes() -> Vec<Route> {
         route(Method::GET, "/secrets/policy/{subject}", READERS_AND_AGENTS, rules::show),
         route(Method::PUT, "/secrets/policy/{subject}", OWNERS, rules::put),
         route(Method::POST, "/secrets/request", OWNERS_AND_AGENTS, guards::request),
+        route(Method::POST, "/logins", OWNERS, logins::begin),
+        route(Method::POST, "/logins/{id}", OWNERS, logins::finish),
         route(Method::PUT, "/bindings", READERS, access::bind),
         route(Method::DELETE, "/bindings", READERS, access::unbind),
         route(Method::GET, "/access/{scope}", READERS, access::show),

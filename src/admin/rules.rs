@@ -169,7 +169,7 @@ pub async fn me(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>)
             .or(subject.hosts.as_ref())
             .cloned()
             .unwrap_or_default(),
-        env: variables_of(subject, app.vault.value_of(subject, None).as_deref(), false).into_iter().collect(),
+        env: variables_of(subject, app.vault.last_known(subject, None).as_deref(), false).into_iter().collect(),
         rules: subject
             .connection
             .as_ref()

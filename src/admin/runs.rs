@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -9,7 +10,6 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::{Extension, Json};
 use futures_util::{Stream, StreamExt, stream};
 use schemars::JsonSchema;
-use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -19,8 +19,9 @@ use super::error::{ApiError, Id, Params, Sent};
 use super::leases::{NewLease, grant};
 use crate::app::App;
 use crate::approval::{Question, Status};
+use crate::credential::Value;
 use crate::lease::{Lease, Refused, Run};
-use crate::policy::{Additions, Card, Source};
+use crate::policy::{Additions, Card, Place, Variable, locate};
 use crate::refusal::Code;
 use crate::token::Role;
 
@@ -32,7 +33,7 @@ pub struct Connecting {
     connect: String,
 }
 
-#[derive(Deserialize, Serialize, JsonSchema)]
+#[derive(Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Needs {
     pub connectors: Vec<Card>,
@@ -40,8 +41,12 @@ pub struct Needs {
     pub shadowed: Vec<String>,
     /// The variables that a secret or a connection names, which a command must not inherit.
     pub withhold: BTreeSet<String>,
-    /// By secret: the variable that policy takes it from.
-    pub sources: BTreeMap<String, String>,
+    /// The variables that policy takes secrets from.
+    pub sources: BTreeSet<Variable>,
+    /// The files that it takes them from.
+    pub secret_files: BTreeSet<PathBuf>,
+    /// The files that its commands name.
+    pub command_files: BTreeSet<PathBuf>,
     /// An earlier policy is in force, because the saved one does not load.
     pub policy_is_stale: bool,
 }
@@ -52,18 +57,38 @@ pub async fn needs(State(app): State<Arc<App>>, Params(Connecting { connect }): 
     let connectors = connectors.map_err(ApiError::invalid_because)?;
     let stored =
         app.vault.list().into_iter().flat_map(|(name, secret)| secret.value.variables().into_iter().chain([name]));
-    let (mut withhold, mut sources) = (BTreeSet::from_iter(stored), BTreeMap::new());
+    let mut needs =
+        Needs { withhold: stored.collect(), policy_is_stale: app.policy.error().is_some(), ..Needs::default() };
     for subject in policy.subjects() {
-        withhold.extend(subject.secret.as_deref().map(String::from));
-        withhold.extend(subject.env.iter().map(|(name, _)| name.clone()));
-        if let (Some(name), Some(Source::Env(variable))) = (&subject.secret, &subject.source) {
-            sources.insert(name.to_string(), variable.to_string());
-        }
+        needs.withhold.extend(subject.secret.as_deref().map(String::from));
+        needs.withhold.extend(subject.env.iter().map(|(name, _)| name.clone()));
+        subject.source.as_deref().into_iter().flatten().for_each(|source| needs.add(app.home.root(), &source.place));
     }
-    withhold.extend(sources.values().chain(connectors.iter().flat_map(|card| &card.variables)).cloned());
+    needs.withhold.extend(connectors.iter().flat_map(|card| card.variables.iter().chain(&card.bundle)).cloned());
     let has_login = |id: &String| policy.subjects().iter().any(|subject| subject.connector() == id);
     let shadowed = connectors.iter().map(|card| card.id.clone()).filter(has_login).collect();
-    Ok(Json(Needs { connectors, shadowed, withhold, sources, policy_is_stale: app.policy.error().is_some() }))
+    Ok(Json(Needs { connectors, shadowed, ..needs }))
+}
+
+impl Needs {
+    fn add(&mut self, home: &Path, place: &Place) {
+        match place {
+            Place::Env(variable) => {
+                self.withhold.insert(variable.to_string());
+                self.sources.insert(variable.clone());
+            }
+            Place::File(path) => drop(self.secret_files.insert(locate(home, path))),
+            Place::Command { program, arguments } => {
+                // Any other word could be a secret, which an issuer must not read.
+                let words = arguments.iter().map(|word| home.join(word)).chain([locate(home, program)]);
+                self.command_files.extend(words.filter(|path| path.is_file()));
+            }
+            Place::Vault(vault) => {
+                self.withhold.insert(vault.token_name().into());
+                self.secret_files.extend(vault.token_file.iter().map(|path| locate(home, path)));
+            }
+        }
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -72,10 +97,10 @@ pub struct NewRun {
     lease: NewLease,
     #[serde(default)]
     additions: Additions,
-    /// Values for this lease alone, by the secret's name.
+    /// Values and bundles for this lease alone, each as `$VARIABLE`.
     #[serde(default)]
-    #[schemars(with = "BTreeMap<String, String>")]
-    secrets: BTreeMap<String, SecretString>,
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    secrets: BTreeMap<String, Value>,
 }
 
 /// Ends its lease when the answer is dropped, so that even a caller that is killed leaves none behind.

@@ -19,7 +19,7 @@ use super::subjects::{Found, Kind};
 use super::tables::edit;
 use super::{Answer, ok};
 use crate::app::App;
-use crate::credential::{Details, Turn, Value};
+use crate::credential::{Details, Secret, Turn, Value};
 use crate::policy::{Name, Policy, Scope, Section, with};
 
 const LONGEST_DESCRIPTION: usize = 1000;
@@ -84,7 +84,6 @@ pub fn check_name(key: &str) -> Result<(), ApiError> {
 }
 
 pub fn check_value(value: &Value) -> Result<(), ApiError> {
-    let is_name = |name: &String| Name::is_variable(name) && name.len() <= 128 && !name.contains("_placeholder");
     match value {
         Value::One(value) if value.expose_secret().trim().is_empty() => {
             Err(ApiError::invalid("value: a secret cannot be empty."))
@@ -92,9 +91,11 @@ pub fn check_value(value: &Value) -> Result<(), ApiError> {
         Value::Bundle(variables) if variables.is_empty() => {
             Err(ApiError::invalid("variables: a bundle needs at least one."))
         }
-        Value::Bundle(variables) if !variables.keys().all(is_name) => Err(ApiError::invalid(
-            "variables: a name is at most 128 letters, digits and `_`, and does not start with a digit.",
-        )),
+        Value::Bundle(variables) if !variables.keys().all(|name| Value::is_variable_name(name)) => {
+            Err(ApiError::invalid(
+                "variables: a name is at most 128 letters, digits and `_`, and does not start with a digit.",
+            ))
+        }
         Value::Bundle(_) if value.text().len() > 1 << 20 => {
             Err(ApiError::invalid("variables: a bundle holds at most 1 MiB."))
         }
@@ -113,7 +114,12 @@ pub fn check_storable(policy: &Policy, key: &str) -> Result<(), String> {
     }
 }
 
-async fn store(
+fn is_refreshed(policy: &Policy, key: &str, secret: &Secret) -> bool {
+    let mut routes = policy.users_of(key).iter().flat_map(|user| user.routes());
+    secret.has_refresh_token() && routes.any(|route| route.minter.is_some())
+}
+
+pub async fn store(
     app: &Arc<App>,
     actor: &Actor,
     turn: &Turn<'_>,
@@ -160,6 +166,9 @@ pub async fn patch(
 ) -> Result<Versioned, ApiError> {
     let turn = app.vault.turn().await;
     let old = app.vault.get(&key).ok_or_else(missing)?;
+    if is_refreshed(&app.policy.current(), &key, &old) {
+        return Err(ApiError::conflict("Keyward refreshes this secret; sign in again, or POST a whole new one."));
+    }
     let expected = headers.get(IF_MATCH).ok_or_else(|| {
         ApiError::new(StatusCode::PRECONDITION_REQUIRED, "precondition_required", "Send the secret's ETag in If-Match.")
     })?;
@@ -195,7 +204,7 @@ pub struct Described {
     version: i64,
     available_to_agents: bool,
     write_only: bool,
-    /// Its value comes from elsewhere than a write to this API.
+    /// Its value comes from elsewhere, or Keyward refreshes it.
     managed: bool,
     grants: Vec<Scope>,
     updated_at: i64,
@@ -217,18 +226,20 @@ pub async fn show(
 ) -> Result<Versioned, ApiError> {
     let Found { subject, policy, .. } = Found::one(&app, &actor, &key, None).await?;
     let secret = match &subject {
-        Some(subject) => app.vault.value_of(subject, None).filter(|_| subject.connection.is_none()),
+        Some(subject) if subject.connection.is_some() => None,
+        Some(subject) => app.vault.value_of(subject, None).await.ok(),
         None => app.vault.get(&key),
     };
     let (secret, grants) = (secret.ok_or_else(missing)?, subject.iter().flat_map(|subject| &subject.grants));
     Ok(Versioned(Described {
+        managed: subject.as_ref().is_some_and(|subject| subject.source.is_some())
+            || is_refreshed(&policy, &key, &secret),
         key,
         description: secret.details.description.clone(),
         variables: secret.value.variables(),
         version: secret.version,
         available_to_agents: !secret.details.is_kept_from_agents,
         write_only: secret.details.write_only,
-        managed: subject.as_ref().is_some_and(|subject| subject.source.is_some()),
         grants: grants.filter(|scope| actor.sees(&policy, scope)).cloned().collect(),
         updated_at: secret.updated_at,
     }))
@@ -332,6 +343,7 @@ pub async fn reveal(
         return Err(ApiError::forbidden("That secret is write-only, so it is never revealed."));
     }
     app.changes.record(&actor.name(), &format!("revealed the secret {key}")).await?;
-    let variables = secret.value.parts().into_iter().filter_map(|(name, value)| Some((name?.into(), value.into())));
-    Ok(Json(Revealed { value: secret.value.text().to_string(), variables: variables.collect() }))
+    let value = app.vault.up_to_date(&secret).await?;
+    let variables = value.parts().into_iter().filter_map(|(name, value)| Some((name?.into(), value.into())));
+    Ok(Json(Revealed { value: value.text().to_string(), variables: variables.collect() }))
 }

@@ -67,7 +67,7 @@ pub async fn ask(
         let subject = policy
             .subject(&key)
             .filter(|subject| policy.reach(agent).is_some_and(|reach| reach.is_granted(subject)))?;
-        let secret = app.vault.value_of(subject, None)?;
+        let secret = app.vault.last_known(subject, None)?;
         Some(crate::credential::variables_of(subject, Some(&secret), false).into_iter().collect())
     };
     if let Some(env) = usable() {

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::client::{Client, items, text};
 use super::{Context, replay};
 use crate::home::Home;
-use crate::policy::{LivePolicy, Policy, Subject};
+use crate::policy::{LivePolicy, Policy};
 use crate::settings::Settings;
 
 pub fn load(home: &Home, settings: &Settings) -> Result<Arc<Policy>> {
@@ -19,12 +19,8 @@ pub fn load(home: &Home, settings: &Settings) -> Result<Arc<Policy>> {
 
 pub async fn warnings(client: &Client, policy: &Policy) -> Result<BTreeSet<String>> {
     let inventory = client.get("/secrets/inventory").await?;
-    let missing = items(&inventory, "entries").iter().filter(|entry| text(entry, "status") == "missing");
-    let missing = missing.filter_map(|entry| policy.subject(text(entry, "key")));
-    let warning = |subject: &Arc<Subject>| {
-        Some(format!("the secret {} is not set; {}", subject.secret.as_ref()?, subject.how_to_set()))
-    };
-    Ok(missing.filter_map(warning).chain(policy.warnings()).collect())
+    let problems = items(&inventory, "entries").iter().map(|entry| text(entry, "problem"));
+    Ok(problems.filter(|problem| !problem.is_empty()).map(String::from).chain(policy.warnings()).collect())
 }
 
 pub async fn run(context: &Context, replays: bool) -> Result<()> {

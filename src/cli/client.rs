@@ -1,7 +1,9 @@
 //! Calling the admin API: of a remote server, of this home's server, or with no server, in this process.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -51,7 +53,7 @@ impl Client {
             Err(running) => Self::local(running, visit),
             Ok(lock) => {
                 let settings = Settings::load(home.root())?;
-                let app = App::open(home, lock, settings, false).await?;
+                let app = App::open(home, lock, settings, None, false).await?;
                 let own = admin::owner_token(&app.home)?;
                 app.tokens.admit_owner(&own);
                 Ok(Self {
@@ -76,6 +78,7 @@ impl Client {
         let log = home.state("run.log");
         let mut server = Command::new(std::env::current_exe()?);
         server.arg("--home").arg(home.root()).args(["serve", "--temporary"]).current_dir("/");
+        server.envs(search_path_outside_work(&std::env::current_dir()?).map(|path| ("PATH", path)));
         let mut server = server.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
         if let Some(mut ready) = server.stdout.take() {
             let _ = ready.read(&mut [0; 16])?;
@@ -139,6 +142,15 @@ impl Client {
             Server::At(origin, dialer) => Ok(dialer.call(origin, request).await?.map(Body::new)),
         }
     }
+}
+
+/// The server runs sources' commands, and must not find one that a confined command has planted.
+fn search_path_outside_work(directory: &Path) -> Option<OsString> {
+    let is_project = !std::env::home_dir().is_some_and(|home| home.starts_with(directory));
+    let is_safe = |folder: &PathBuf| {
+        folder.is_absolute() && !(is_project && folder.canonicalize().unwrap_or(folder.clone()).starts_with(directory))
+    };
+    std::env::join_paths(std::env::split_paths(&std::env::var_os("PATH")?).filter(is_safe)).ok()
 }
 
 async fn json(response: Response<Body>) -> Result<Value> {

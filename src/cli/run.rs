@@ -2,6 +2,7 @@
 
 mod grant;
 mod ports;
+mod ssh;
 mod summary;
 mod supervise;
 
@@ -69,6 +70,8 @@ pub async fn run(context: &Context, options: Options) -> Result<()> {
     let is_kept = |name: &str| options.keep_env.iter().any(|kept| kept == name) && std::env::var_os(name).is_some();
     variables
         .extend(grant.variables().filter(|(name, _)| !is_kept(name)).map(|(name, value)| (name.into(), value.into())));
+    let agent = grant.has_ssh_keys().then(|| ssh::Agent::start(&grant)).transpose()?;
+    variables.extend(agent.as_ref().map(|agent| ("SSH_AUTH_SOCK".into(), agent.socket().into())));
     if cell.is_some() {
         // The working directory is a mount of its own, where git would stop looking for its repository.
         variables.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
@@ -85,7 +88,8 @@ pub async fn run(context: &Context, options: Options) -> Result<()> {
     let report = move |report| drop(sender.send(report));
     let (ending, repositories) = match &cell {
         Some(cell) => {
-            let (layout, repositories) = plan(&options, &home, &directory, &grant, (&withheld, &variables))?;
+            let (layout, repositories) =
+                plan(&options, &home, &directory, (&grant, agent.as_ref()), (&withheld, &variables))?;
             let target = supervise::pass_on_signals(|| Target::Confined(Arc::downgrade(cell)))?;
             cell.start(layout, launch, report)?;
             (supervise::follow(reports, target).await, Some(repositories))
@@ -110,7 +114,7 @@ pub async fn run(context: &Context, options: Options) -> Result<()> {
     if let Some((_, visit)) = client.local.filter(|(running, _)| running.is_temporary) {
         visit.end(&home)?;
     }
-    drop(cell);
+    drop((cell, agent));
     ending.imitate()
 }
 
@@ -118,7 +122,7 @@ fn plan(
     options: &Options,
     home: &Home,
     directory: &Path,
-    grant: &Grant,
+    (grant, agent): (&Grant, Option<&ssh::Agent>),
     (withheld, variables): (&Withheld, &Variables),
 ) -> Result<(Layout, Repositories)> {
     let settings = Settings::load(home.root())?;
@@ -142,7 +146,11 @@ fn plan(
     Layout::plan(Wishes {
         directory,
         write: both(&options.write, &settings.run.write)?,
-        show: both(&options.show, &settings.run.show)?,
+        show: [
+            both(&options.show, &settings.run.show)?,
+            agent.iter().flat_map(|own| [own.socket(), own.known_hosts()]).collect(),
+        ]
+        .concat(),
         hide: [
             both(&options.hide, &settings.run.hide)?,
             settings.key_files().map(|file| home.root().join(file)).collect(),
@@ -150,6 +158,9 @@ fn plan(
         .concat(),
         home: home.root(),
         guard: settings.upstream.ca_files.iter().map(|file| home.root().join(file)).collect(),
+        secret_files: &grant.secret_files,
+        command_files: &grant.command_files,
+        replace: ssh::config(agent)?,
         certs: &grant.certs,
         program,
         withheld,

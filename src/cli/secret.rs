@@ -176,7 +176,5 @@ fn read_value(name: &str) -> Result<String> {
     }
     let mut text = String::new();
     std::io::stdin().take(MOST_READ).read_to_string(&mut text).context("cannot read the value as UTF-8 text")?;
-    // A byte-order mark and one final line end are the editor's, not the value's.
-    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-    Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text).into())
+    Ok(crate::credential::Value::from_file(&text).map(|value| value.text().to_string()).unwrap_or_default())
 }

@@ -22,6 +22,8 @@ use crate::net::{Acceptor, Dialer, tls};
 use crate::proxy::Proxy;
 use crate::settings::{AuditOutput, Settings};
 
+const LAST_REFRESH: std::time::Duration = std::time::Duration::from_secs(10);
+
 #[derive(Args)]
 pub struct Options {
     /// For `keyward run`: listen on free ports, and end once no command needs the server.
@@ -83,7 +85,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     let roots = tls::trusted_roots(home.root(), &settings.upstream)?;
     let own = [&[running.proxy, running.admin, running.local, running.local_proxy][..], &running.listeners].concat();
     let dialer = Arc::new(Dialer::new(&settings, &roots, own)?);
-    let app = App::open(home, lock, settings, temporary).await?;
+    let app = App::open(home, lock, settings, Some(dialer.clone()), temporary).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;
     let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output, app.usage.clone())?);
@@ -126,6 +128,8 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     };
     proxy.stop();
     audit.flush();
+    // The answer to a refresh may hold the only copy of the next refresh token.
+    let _ = tokio::time::timeout(LAST_REFRESH, app.vault.grants.settled()).await;
     outcome.and(app.usage.save().await)
 }
 

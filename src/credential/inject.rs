@@ -10,10 +10,13 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 use smallvec::SmallVec;
 
-use super::{Given, Secret, Vault};
+use super::held::Held;
+use super::{Fault, Secret, sigv4};
+use crate::clock;
 use crate::inspect::params;
-use crate::policy::{Attach, Auth, KEY_HEADERS, Permit, Slot, Subject, Template, basic_login, same_header, same_param};
-use crate::refusal::{Code, Refusal};
+use crate::net::{Destination, Scheme};
+use crate::policy::{Auth, KEY_HEADERS, Permit, Slot, Subject, Template, basic_login, same_header, same_param};
+use crate::refusal::Refusal;
 use crate::scrub::{SHORTEST_SCRUBBED, Scrubber, URL_ESCAPED};
 
 /// Services that take a key in the path expect these as they are.
@@ -23,44 +26,70 @@ const PATH_ESCAPED: &AsciiSet = &URL_ESCAPED.remove(b':').remove(b'/').remove(b'
 const LONGEST_VALUE: usize = 16 << 10;
 const LONGEST_WRAPPING: usize = 1024;
 
+const UNFIT: &str = "holds a line break or another character that cannot be sent in its place";
+
+pub type Headers = SmallVec<[(HeaderName, HeaderValue); 1]>;
+
 /// What a permit changes in one request.
 pub struct Credential<'a> {
     /// The subjects whose slots the client may not fill.
     owners: [Option<&'a Subject>; 2],
     keeps_cookies: bool,
-    headers: SmallVec<[(HeaderName, HeaderValue); 1]>,
+    headers: Headers,
     pub target: PathAndQuery,
-    pub scrubber: Arc<Scrubber>,
-    pub version: i64,
+    pub scrubber: Option<Arc<Scrubber>>,
+    /// In place of the permit's.
+    pub destination: Option<Destination>,
+    held: Held<'a>,
 }
 
 impl<'a> Credential<'a> {
-    /// `None` if the request goes as the client sent it.
+    /// `signing` is for a route that takes SigV4.
     pub fn prepare(
         permit: &'a Permit,
-        (vault, given): (&Vault, Option<&Given>),
-        target: &PathAndQuery,
-        sent: &HeaderMap,
-    ) -> Result<Option<Self>, Refusal> {
-        let Some(subject) = permit.subject().filter(|_| !matches!(permit.attach(), Attach::Nothing)) else {
-            return Ok(None);
+        held: Held<'a>,
+        (target, sent): (&PathAndQuery, &HeaderMap),
+        signing: Option<sigv4::Request>,
+    ) -> Result<Self, Refusal> {
+        let (subject, secret) = (held.subject, held.secret.clone());
+        let service = permit.connection().and_then(|subject| subject.connection.as_ref());
+        let mut credential = Self {
+            owners: [Some(subject), permit.connection().filter(|connection| connection.id != subject.id)],
+            keeps_cookies: service.is_some_and(|service| service.cookies),
+            headers: SmallVec::new(),
+            target: target.clone(),
+            scrubber: None,
+            destination: None,
+            held,
         };
-        let Some(name) = &subject.secret else { return Ok(None) };
-        let unavailable = |why: &str| {
-            let message =
-                format!("The secret {name} {why}, so nothing was sent. An owner can {}.", subject.how_to_set());
-            Refusal::new(Code::SecretUnavailable, message)
-        };
-        let secret = vault.value_of(subject, given).ok_or_else(|| unavailable("is not set"))?;
-        if secret.details.is_kept_from_agents && subject.connection.is_none() {
-            return Err(Refusal::new(Code::NotGranted, format!("{name} is not available to agents. Do not retry.")));
+        let (route, unusable) = (permit.attached_route(), |fault: Fault| fault.refusal(subject));
+        if route.is_some_and(|route| route.presents_certificate) {
+            let to = permit.destination().clone();
+            if to.origin.scheme == Scheme::Http {
+                return Err(Refusal::bad_request("a client certificate needs https://"));
+            }
+            credential.destination =
+                Some(Destination { certificate: Some(secret.certificate().map_err(unusable)?), ..to });
         }
-
         let mut edit = Edit::of(&secret);
-        match (permit.attach(), permit.route()) {
-            (Attach::Connection, Some(route)) => edit.attach(&route.auth, target.path()),
-            _ => edit.swap(subject, target, sent),
+        match route.map(|route| &route.auth) {
+            Some(auth) => edit.attach(auth, target.path()),
+            None => edit.swap(subject, target, sent),
         }
+        credential.apply(edit)?;
+        if let Some(request) = signing {
+            let signer = secret.aws_signer().map_err(unusable)?;
+            let passed_on = sent.iter().filter(|(name, _)| !credential.displaces(name));
+            let headers =
+                signer.sign(&request, passed_on, clock::now()).ok_or_else(|| unusable(Fault::of_value(UNFIT)))?;
+            (credential.headers, credential.scrubber) = (headers, Some(signer.scrubber.clone()));
+        }
+        Ok(credential)
+    }
+
+    fn apply(&mut self, edit: Edit) -> Result<(), Refusal> {
+        let (subject, secret) = (self.held.subject, edit.secret);
+        let unavailable = |why: &str| Fault::of_value(why).refusal(subject);
         if edit.lacks_value {
             let why = if secret.value.is_bundle() {
                 "is a bundle, and lacks the variable that was named"
@@ -76,25 +105,20 @@ impl<'a> Credential<'a> {
         if edit.carriers.iter().any(|carrier| carrier.len() > 3 * length + LONGEST_WRAPPING) {
             return Err(Refusal::bad_request("the text around its placeholder is too long"));
         }
-        let owners = [Some(subject), permit.connection().filter(|connection| connection.id != subject.id)];
-        let unfit = || unavailable("holds a line break or another character that cannot be sent in its place");
-        let target = edit.target(target, owners).ok_or_else(unfit)?;
-        let headers = edit.headers.into_iter().map(|(name, text)| {
-            let mut value = HeaderValue::from_maybe_shared(Bytes::from(text)).ok()?;
-            value.set_sensitive(true);
-            Some((name, value))
-        });
-        Ok(Some(Self {
-            owners,
-            keeps_cookies: permit
-                .connection()
-                .and_then(|subject| subject.connection.as_ref())
-                .is_some_and(|service| service.cookies),
-            headers: headers.collect::<Option<_>>().ok_or_else(unfit)?,
-            target,
-            scrubber: secret.scrubber(&edit.values, edit.carriers),
-            version: secret.version,
-        }))
+        self.target = edit.target(&self.target, self.owners).ok_or_else(|| unavailable(UNFIT))?;
+        let headers = edit.headers.into_iter().map(|(name, text)| Some((name, sensitive(text)?)));
+        self.headers = headers.collect::<Option<_>>().ok_or_else(|| unavailable(UNFIT))?;
+        self.scrubber = (!edit.values.is_empty()).then(|| secret.scrubber(&edit.values, edit.carriers));
+        Ok(())
+    }
+
+    pub fn version(&self) -> i64 {
+        self.held.secret.version
+    }
+
+    /// The origin has answered 401.
+    pub fn rejected(&self) {
+        self.held.token.iter().for_each(|kept| kept.reject(&self.held.secret));
     }
 
     pub fn headers(&self) -> &[(HeaderName, HeaderValue)] {
@@ -108,6 +132,12 @@ impl<'a> Credential<'a> {
             || (name == COOKIE && !self.keeps_cookies)
             || slots(self.owners).any(|slot| matches!(slot, Slot::Header(known) if is(known.as_str())))
     }
+}
+
+pub(super) fn sensitive(text: String) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_maybe_shared(Bytes::from(text)).ok()?;
+    value.set_sensitive(true);
+    Some(value)
 }
 
 fn slots(owners: [Option<&Subject>; 2]) -> impl Iterator<Item = &Slot> {
@@ -146,7 +176,11 @@ impl<'s> Edit<'s> {
 
     fn attach(&mut self, auth: &Auth, path: &str) {
         match auth {
-            Auth::Client => {}
+            Auth::Client | Auth::SigV4(_) | Auth::Mtls => {}
+            Auth::Minted(_) => {
+                let text = ["Bearer ", self.take(None)].concat();
+                self.header(&AUTHORIZATION, text);
+            }
             Auth::Headers(headers) => {
                 for (name, template) in headers {
                     let text = self.fill(template);

@@ -1,33 +1,39 @@
-//! Secret values: sealed in the store and open in memory, or taken from the environment.
+//! Secret values: sealed in the store, and open in memory.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use dashmap::DashMap;
-use foldhash::HashMap;
-use secrecy::SecretString;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
+use super::grants::Grants;
+use super::kept::Kept;
+use super::oauth::REFRESH_TOKEN;
+use super::outside::Outside;
 use super::{Details, Secret, Value};
 use crate::clock;
 use crate::config::Span;
-use crate::policy::{Source, Subject, Variable};
+use crate::home::Home;
+use crate::net::Dialer;
+use crate::policy::{Additions, Policy, Source, Variable};
 use crate::store::Store;
 
 const RESTORABLE_FOR: Span = Span::seconds(30 * 86_400);
 
-/// Values that the caller of `keyward run` brought for one lease, by the secret's name.
+/// Values that the caller of `keyward run` brought for one lease, each as `$VARIABLE`.
 #[derive(Default)]
 pub struct Given(HashMap<String, Arc<Secret>>);
 
-impl FromIterator<(String, SecretString)> for Given {
-    fn from_iter<I: IntoIterator<Item = (String, SecretString)>>(values: I) -> Self {
-        Self(
-            values
-                .into_iter()
-                .map(|(name, value)| (name, Secret::new(Value::One(value), Details::default(), 1, 0)))
-                .collect(),
-        )
+impl Given {
+    pub(super) fn get(&self, name: &str) -> Option<Arc<Secret>> {
+        self.0.get(name).cloned()
+    }
+}
+
+impl FromIterator<(String, Value)> for Given {
+    fn from_iter<I: IntoIterator<Item = (String, Value)>>(values: I) -> Self {
+        Self(values.into_iter().map(|(name, value)| (name, Secret::new(value, Details::default(), 1, 0))).collect())
     }
 }
 
@@ -37,6 +43,9 @@ pub struct Vault {
     store: Arc<Store>,
     secrets: DashMap<String, Arc<Secret>, foldhash::fast::RandomState>,
     writing: tokio::sync::Mutex<()>,
+    pub(super) sourced: DashMap<Source, Arc<Kept>, foldhash::fast::RandomState>,
+    pub(super) outside: Outside,
+    pub grants: Grants,
 }
 
 /// The column `details`.
@@ -58,7 +67,12 @@ fn unseal(store: &Store, name: &str, sealed: &str, described: &str) -> Result<(V
 }
 
 impl Vault {
-    pub async fn load(store: Arc<Store>, reads_environment: bool) -> Result<Self> {
+    pub async fn load(
+        store: Arc<Store>,
+        home: &Home,
+        dialer: Option<Arc<Dialer>>,
+        reads_environment: bool,
+    ) -> Result<Arc<Self>> {
         let query = sqlx::query_as("SELECT name, sealed, details, generated_by, version, updated_at FROM secrets");
         let rows: Vec<(String, String, String, Option<String>, i64, i64)> = query.fetch_all(&store.db).await?;
         let secrets = rows.into_iter().map(|(name, sealed, described, generated_by, version, updated_at)| {
@@ -68,18 +82,27 @@ impl Vault {
         let texts =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let set = texts.filter(|(_, value)| reads_environment && !value.trim().is_empty());
-        let environment = set.map(|(name, value)| (name, value.into())).collect();
-        Ok(Self { environment, secrets: secrets.collect::<Result<_>>()?, store, writing: Default::default() })
+        Ok(Arc::new(Self {
+            environment: set.map(|(name, value)| (name, Value::One(value.into()))).collect(),
+            secrets: secrets.collect::<Result<_>>()?,
+            writing: Default::default(),
+            sourced: Default::default(),
+            outside: Outside::new(home.root().into(), dialer),
+            grants: Grants::new(store.clone()),
+            store,
+        }))
     }
 
-    /// The value behind a subject, wherever that is kept.
-    pub fn value_of(&self, subject: &Subject, given: Option<&Given>) -> Option<Arc<Secret>> {
-        let name = subject.secret.as_deref()?;
-        match (given.and_then(|given| given.0.get(name)), &subject.source) {
-            (Some(value), _) => Some(value.clone()),
-            (None, Some(Source::Env(Variable(variable)))) => self.environment.0.get(variable).cloned(),
-            (None, None) => self.get(name),
-        }
+    pub(super) fn variable(&self, name: &Variable, given: Option<&Given>) -> Option<Arc<Secret>> {
+        given.and_then(|given| given.get(&Additions::secret_name(name))).or_else(|| self.environment.get(&name.0))
+    }
+
+    /// The value with the latest refresh token of its line.
+    pub async fn up_to_date(&self, secret: &Secret) -> Result<Value> {
+        let Some(first) = secret.variable(REFRESH_TOKEN) else { return Ok(secret.value.clone()) };
+        let (mut variables, latest) = (secret.value.bundle(), self.grants.latest(first).await?);
+        variables.extend((*latest != first).then(|| (REFRESH_TOKEN.into(), latest.as_str().into())));
+        Ok(Value::Bundle(variables))
     }
 
     /// A stored one.
@@ -98,9 +121,18 @@ impl Vault {
         self.secrets.iter().filter(|secret| secret.details.generated_by.as_deref() == Some(agent)).count()
     }
 
-    pub async fn forget_removed(&self) -> Result<()> {
-        let query = sqlx::query("DELETE FROM removed_secrets WHERE removed_at < $1");
-        query.bind(clock::now() - RESTORABLE_FOR.millis()).execute(&self.store.db).await?;
+    /// Lets go of the values that policy or the store no longer has.
+    pub async fn forget_removed(&self, policy: &Policy) -> Result<()> {
+        let subjects = policy.subjects();
+        let named: HashSet<_> = subjects.iter().flat_map(|subject| subject.source.as_deref()).flatten().collect();
+        self.sourced.retain(|source, _| named.contains(source));
+        let before = clock::now() - RESTORABLE_FOR.millis();
+        let query = sqlx::query_scalar("DELETE FROM removed_secrets WHERE removed_at < $1 RETURNING name");
+        let gone: Vec<String> = query.bind(before).fetch_all(&self.store.db).await?;
+        // A secret that has moved to a source goes on with its line of refresh tokens.
+        for name in gone.iter().filter(|name| self.get(name).is_none() && policy.subject(name).is_none()) {
+            sqlx::query("DELETE FROM grants WHERE secret = $1").bind(name).execute(&self.store.db).await?;
+        }
         Ok(())
     }
 

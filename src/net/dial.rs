@@ -20,6 +20,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::guard::{Blocked, Guard, VettedAddr};
+use super::tls::ClientCertificate;
 use super::{AddrRange, HostIndex, Io, NoProxy, Origin, ProxyUrl, Scheme, Socket, tls};
 use crate::refusal::{Code, Refusal};
 use crate::settings::Settings;
@@ -34,6 +35,13 @@ pub struct Destination {
     pub origin: Origin,
     /// The connection's own exceptions to the address guard.
     pub allow_private: Option<Arc<[AddrRange]>>,
+    pub certificate: Option<ClientCertificate>,
+}
+
+impl Destination {
+    pub fn new(origin: Origin, allow_private: Option<Arc<[AddrRange]>>) -> Self {
+        Self { origin, allow_private, certificate: None }
+    }
 }
 
 pub struct Dialer {
@@ -71,7 +79,9 @@ impl Dialer {
     pub async fn http(&self, to: &Destination, offer_h2: bool) -> Result<(Io, bool), Refusal> {
         self.in_time(&to.origin, async {
             let io = self.connect(to, Socket::to_origin).await?;
-            self.secure(&to.origin, io, offer_h2).await
+            let config = if offer_h2 { &self.any_version } else { &self.http1_only };
+            let config = to.certificate.as_ref().map_or_else(|| config.clone(), |own| own.presented_by(config));
+            secure(&to.origin, io, config).await
         })
         .await
     }
@@ -134,7 +144,7 @@ impl Dialer {
         let addresses = self.addresses(origin).await.map_err(|error| failed(origin, "DNS", error))?;
         let judged = addresses.into_iter().map(|address| self.guard.vet_configured(address)).collect();
         let tcp = race(keep_vetted(origin, judged)?).await.map_err(|error| failed(origin, "connect", error))?;
-        Ok(self.secure(origin, Box::new(wrap(tcp)), false).await?.0)
+        Ok(secure(origin, Box::new(wrap(tcp)), self.http1_only.clone()).await?.0)
     }
 
     async fn judge(&self, to: &Destination) -> io::Result<Vec<Result<VettedAddr, Blocked>>> {
@@ -158,22 +168,26 @@ impl Dialer {
         entries.find(|(port, _)| *port == origin.port).map(|(_, addresses)| addresses.as_slice())
     }
 
-    pub async fn secure(&self, origin: &Origin, io: Io, offer_h2: bool) -> Result<(Io, bool), Refusal> {
-        if origin.scheme == Scheme::Http {
-            return Ok((io, false));
-        }
-        let name = match origin.ip() {
-            Some(ip) => ServerName::from(ip),
-            None => ServerName::try_from(origin.host().to_owned()).map_err(|error| failed(origin, "TLS", error))?,
-        };
-        let config = if offer_h2 { &self.any_version } else { &self.http1_only };
-        let handshake = TlsConnector::from(config.clone()).connect(name, io);
-        let mut stream = handshake.await.map_err(|error| failed(origin, "TLS", error))?;
-        let session = stream.get_mut().1;
-        session.set_buffer_limit(Some(tls::WRITE_BUFFER));
-        let h2 = session.alpn_protocol() == Some(tls::H2);
-        Ok((Box::new(stream), h2))
+    /// TLS inside a tunnel that somebody else has opened.
+    pub async fn secure(&self, origin: &Origin, io: Io) -> Result<Io, Refusal> {
+        Ok(secure(origin, io, self.http1_only.clone()).await?.0)
     }
+}
+
+async fn secure(origin: &Origin, io: Io, config: Arc<ClientConfig>) -> Result<(Io, bool), Refusal> {
+    if origin.scheme == Scheme::Http {
+        return Ok((io, false));
+    }
+    let name = match origin.ip() {
+        Some(ip) => ServerName::from(ip),
+        None => ServerName::try_from(origin.host().to_owned()).map_err(|error| failed(origin, "TLS", error))?,
+    };
+    let handshake = TlsConnector::from(config).connect(name, io);
+    let mut stream = handshake.await.map_err(|error| failed(origin, "TLS", error))?;
+    let session = stream.get_mut().1;
+    session.set_buffer_limit(Some(tls::WRITE_BUFFER));
+    let h2 = session.alpn_protocol() == Some(tls::H2);
+    Ok((Box::new(stream), h2))
 }
 
 pub async fn send_once(

@@ -93,10 +93,17 @@ impl fmt::Display for Origin {
 }
 
 /// An address that an owner gives Keyward to call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Url {
     pub origin: Origin,
     pub path: PathAndQuery,
+}
+
+impl Url {
+    /// This address with `more` after its path, and without its query.
+    pub fn join(&self, more: &str) -> Result<Self, &'static str> {
+        format!("{}{}{more}", self.origin, self.path.path().trim_end_matches('/')).parse()
+    }
 }
 
 impl FromStr for Url {

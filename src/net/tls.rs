@@ -5,10 +5,12 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
+use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{self, cipher_suite, kx_group};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::settings;
@@ -56,6 +58,41 @@ pub fn client_config(roots: &[CertificateDer<'static>], protocols: &[&[u8]]) -> 
     let mut config = builder.with_root_certificates(store).with_no_client_auth();
     config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
     Ok(Arc::new(config))
+}
+
+/// Equal only to its own clones, so that a new certificate gets new connections.
+#[derive(Clone, Debug)]
+pub struct ClientCertificate(Arc<SingleCertAndKey>);
+
+impl ClientCertificate {
+    /// `None` unless the key belongs to the chain's first certificate.
+    pub fn from_pem(chain: &str, key: &str) -> Option<Self> {
+        let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>().ok()?;
+        let key =
+            CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).ok()?, &provider()).ok()?;
+        Some(Self(Arc::new(key.into())))
+    }
+
+    pub(super) fn presented_by(&self, config: &ClientConfig) -> Arc<ClientConfig> {
+        let mut config = config.clone();
+        // A resumed session would carry this identity to a request that has no right to it.
+        (config.client_auth_cert_resolver, config.resumption) = (self.0.clone(), Resumption::disabled());
+        Arc::new(config)
+    }
+}
+
+impl PartialEq for ClientCertificate {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for ClientCertificate {}
+
+impl std::hash::Hash for ClientCertificate {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
 }
 
 /// For a listener that has a certificate of the owner's.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use http::HeaderName;
 use indexmap::IndexMap;
@@ -10,8 +11,11 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::{Template, Vars};
+use super::{Gcp, GithubApp, Minter, OAuth2, Template, Vars};
 use crate::config::{Text, from_text, written_as};
+
+/// The variables of a bundle for SigV4. The last may be missing.
+pub const AWS_KEYS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
 
 #[derive(Clone, Debug)]
 pub enum Auth {
@@ -24,6 +28,23 @@ pub enum Auth {
     },
     Query(Vec<(String, Template)>),
     Path(Template),
+    Minted(Arc<Minter>),
+    SigV4(SigV4),
+    Mtls,
+}
+
+/// What is left out comes from the client's own signature.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SigV4 {
+    pub region: Option<String>,
+    pub service: Option<String>,
+}
+
+impl SigV4 {
+    pub fn is_name(text: &str) -> bool {
+        (1..=64).contains(&text.len()) && text.bytes().all(super::Name::is_name_byte)
+    }
 }
 
 impl Default for Auth {
@@ -37,8 +58,20 @@ impl Auth {
         match self {
             Self::Headers(headers) => headers.iter().map(|(name, _)| Slot::Header(name.clone())).collect(),
             Self::Query(params) => params.iter().map(|(name, _)| Slot::Query(name.clone())).collect(),
-            Self::Client | Self::Basic { .. } | Self::Path(_) => Vec::new(),
+            Self::SigV4(_) => {
+                ["x-amz-date", "x-amz-security-token"].map(|name| Slot::Header(HeaderName::from_static(name))).into()
+            }
+            Self::Client | Self::Basic { .. } | Self::Path(_) | Self::Minted(_) | Self::Mtls => Vec::new(),
         }
+    }
+
+    /// Whether the origin gets something made from the secret, and never the secret.
+    pub fn derives(&self) -> bool {
+        matches!(self, Self::Minted(_) | Self::SigV4(_) | Self::Mtls)
+    }
+
+    pub fn minter(&self) -> Option<&Arc<Minter>> {
+        if let Self::Minted(minter) = self { Some(minter) } else { None }
     }
 
     pub(super) fn filled(mut self, vars: &Vars) -> Result<Self, String> {
@@ -50,7 +83,7 @@ impl Auth {
 
     fn templates(&mut self) -> Vec<&mut Template> {
         match self {
-            Self::Client => Vec::new(),
+            Self::Client | Self::Minted(_) | Self::SigV4(_) | Self::Mtls => Vec::new(),
             Self::Headers(headers) => headers.iter_mut().map(|(_, template)| template).collect(),
             Self::Basic { username, password } => vec![username, password],
             Self::Query(params) => params.iter_mut().map(|(_, template)| template).collect(),
@@ -65,6 +98,11 @@ impl Auth {
         };
         let holds_secret = self.templates().iter().any(|template| template.holds_secret());
         match self {
+            Self::Minted(minter) => minter.check(),
+            Self::SigV4(form) if !form.region.iter().chain(&form.service).all(|name| SigV4::is_name(name)) => {
+                Err("`region` and `service` are letters, digits and `-`, as in \"us-east-1\"")
+            }
+            Self::SigV4(_) | Self::Mtls => Ok(()),
             _ if !holds_secret => Err("nothing here holds {secret}; to attach no credential, write auth = \"client\""),
             Self::Headers(headers) if headers.iter().any(|(name, _)| frames(name)) => {
                 Err("a header that frames the request cannot carry a credential")
@@ -90,7 +128,16 @@ struct Forms {
     basic: Option<Basic>,
     query: Option<IndexMap<String, Template>>,
     path: Option<Template>,
+    oauth2: Option<Box<OAuth2>>,
+    github_app: Option<GithubApp>,
+    gcp: Option<Gcp>,
+    sigv4: Option<SigV4>,
+    mtls: Option<Mtls>,
 }
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Mtls {}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -114,7 +161,7 @@ impl<'de> Visitor<'de> for AuthVisitor {
     type Value = Auth;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("\"client\", or a table with one of `headers`, `basic`, `query` and `path`")
+        f.write_str("\"client\", or a table with one of `headers`, `basic`, `query`, `path`, `oauth2`, `github_app`, `gcp`, `sigv4` and `mtls`")
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Auth, E> {
@@ -122,16 +169,20 @@ impl<'de> Visitor<'de> for AuthVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Auth, A::Error> {
-        let Forms { headers, basic, query, path } = Forms::deserialize(MapAccessDeserializer::new(table))?;
-        let mut auth = match (headers, basic, query, path) {
-            (Some(headers), None, None, None) => {
-                Auth::Headers(headers.into_iter().map(|(name, value)| (name.0, value)).collect())
-            }
-            (None, Some(Basic { username, password }), None, None) => Auth::Basic { username, password },
-            (None, None, Some(params), None) => Auth::Query(params.into_iter().collect()),
-            (None, None, None, Some(path)) => Auth::Path(path),
-            _ => return Err(self.unexpected()),
-        };
+        let forms = Forms::deserialize(MapAccessDeserializer::new(table))?;
+        let minters =
+            [forms.oauth2.map(Minter::OAuth2), forms.github_app.map(Minter::GithubApp), forms.gcp.map(Minter::Gcp)];
+        let others = [
+            forms.headers.map(|all| Auth::Headers(all.into_iter().map(|(name, value)| (name.0, value)).collect())),
+            forms.basic.map(|Basic { username, password }| Auth::Basic { username, password }),
+            forms.query.map(|params| Auth::Query(params.into_iter().collect())),
+            forms.path.map(Auth::Path),
+            forms.sigv4.map(Auth::SigV4),
+            forms.mtls.map(|_| Auth::Mtls),
+        ];
+        let minted = minters.into_iter().flatten().map(|minter| Auth::Minted(minter.into()));
+        let mut written = others.into_iter().flatten().chain(minted);
+        let (Some(mut auth), None) = (written.next(), written.next()) else { return Err(self.unexpected()) };
         auth.check().map_err(A::Error::custom)?;
         Ok(auth)
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::compile::Entry;
 use super::document::{Document, Service};
 use super::recipe::Recipe;
-use super::{Fields, Policy};
+use super::{AWS_KEYS, Auth, Fields, Minter, Policy};
 use crate::config::{Problem, SourceFile};
 use crate::net::HostPattern;
 
@@ -57,6 +57,10 @@ pub struct Card {
     pub hosts: Vec<HostPattern>,
     /// Where a caller usually keeps its key. None if it needs no key.
     pub variables: Vec<String>,
+    /// Its key is a bundle of these variables, as far as they are set.
+    pub bundle: Vec<String>,
+    /// The variable names a file that holds the key.
+    pub is_in_file: bool,
     /// The vars that have no default.
     pub needs: Vec<String>,
 }
@@ -73,8 +77,15 @@ impl Policy {
         let vars = vars.as_ref().map(|vars| vars.get_ref().clone()).unwrap_or_default();
         let holders = env.iter().flat_map(|env| env.get_ref()).filter(|(_, value)| value.is_placeholder());
         let mut variables: Vec<_> = holders.map(|(name, _)| name.to_string()).collect();
-        if Recipe::of_connector(connector.clone(), None).is_anonymous() {
+        let recipe = Recipe::of_connector(connector.clone(), None);
+        let (auth, mut bundle) = (recipe.auth(), Vec::new());
+        let is_in_file = auth.minter().is_some_and(|minter| matches!(**minter, Minter::Gcp(_)));
+        if recipe.is_anonymous() {
             variables.clear();
+        } else if matches!(auth, Auth::SigV4(_)) {
+            (variables, bundle) = (vec![AWS_KEYS[1].into()], AWS_KEYS.map(String::from).into());
+        } else if is_in_file {
+            variables = vec!["GOOGLE_APPLICATION_CREDENTIALS".into()];
         } else if variables.is_empty() {
             variables.push(format!("{}_TOKEN", id.to_uppercase().replace('-', "_")));
         }
@@ -84,6 +95,8 @@ impl Policy {
             is_built_in: !self.connectors.contains_key(id),
             hosts: hosts.as_ref().and_then(|hosts| hosts.get_ref().filled(&vars).ok()).unwrap_or_default(),
             variables,
+            bundle,
+            is_in_file,
             needs: vars.0.into_iter().filter(|(_, values)| values.is_empty()).map(|(name, _)| name).collect(),
         })
     }

@@ -69,7 +69,7 @@ impl Reach<'_> {
             return None;
         }
         let rule = Some(self.policy.egress.tunnel(origin, |scope| self.is_within(scope))?.clone());
-        let destination = Destination { origin: origin.clone(), allow_private: None };
+        let destination = Destination::new(origin.clone(), None);
         Some(Permit {
             destination,
             attach: Attach::Nothing,
@@ -172,6 +172,11 @@ impl<'p, 'f> Decision<'p, 'f> {
             body: self.facts.body,
         };
 
+        if let Some(subject) = foreign.filter(|subject| subject.stays_here()) {
+            let why =
+                format_args!("{} only makes tokens or signatures, and never takes a placeholder's place", subject.id);
+            return Err(self.denied(why).into());
+        }
         let straying = self.guard();
         if self.subject.is_none() || foreign.is_some_and(|subject| !subject.lists(origin)) {
             self.apply_egress(question).map_err(|halt| self.near_miss().map_or(halt, Halt::Refused))?;
@@ -206,7 +211,7 @@ impl<'p, 'f> Decision<'p, 'f> {
             }
         }
         let allow_private = service.and_then(|(_, service)| service.allow_private.clone());
-        let destination = Destination { origin: origin.clone(), allow_private };
+        let destination = Destination::new(origin.clone(), allow_private);
         Ok(Permit {
             destination,
             attach,

@@ -16,6 +16,7 @@ use super::paths::PathPattern;
 use super::resources::Mode;
 use super::rule::{Action, EncodedSlash, Rule};
 use super::scopes::Scope;
+use super::source::{Format, Sources};
 use super::switches::Switches;
 use super::template::EnvTemplate;
 use super::trial::Test;
@@ -170,7 +171,9 @@ pub struct Route {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Secret {
-    pub from: Option<Source>,
+    pub from: Option<Sources>,
+    /// For those sources that name none.
+    pub format: Option<Format>,
     pub grants: Option<Spanned<List<Scope, true>>>,
     pub hosts: Option<Spanned<List<HostPattern, true>>>,
     pub guard: Option<Guard>,
@@ -180,17 +183,9 @@ pub struct Secret {
     pub placeholder_prefix: Option<Prefix>,
 }
 
-/// Where a secret's value is, if not in the store.
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Source {
-    Env(Variable),
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self::Env(variable) = self;
-        write!(f, "the variable {variable}")
+impl Secret {
+    pub fn sources(&self) -> Option<Sources> {
+        self.from.as_ref().map(|sources| sources.with_format(self.format))
     }
 }
 
@@ -254,11 +249,14 @@ pub enum Delivery {
     Raw,
     /// The same, for a connection that has no hosts.
     Direct,
+    /// The value is a key that signs for the sandbox.
+    #[serde(rename = "ssh-agent")]
+    SshAgent,
 }
 
 impl Delivery {
     pub fn hands_over(self) -> bool {
-        self != Self::Gateway
+        matches!(self, Self::Raw | Self::Direct)
     }
 }
 
@@ -325,7 +323,7 @@ impl fmt::Display for Name {
 }
 
 /// The name of an environment variable.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Variable(pub String);
 
 impl FromStr for Variable {

@@ -70,9 +70,7 @@ impl<'p> Reach<'p> {
 
 /// Whether the subject's placeholder stands where one of its `path` forms puts the secret.
 fn leads_path(subject: &Subject, path: &str) -> bool {
-    let mut routes =
-        subject.connection.iter().flat_map(|connection| connection.routes.iter().chain([&connection.main_route]));
-    routes.any(|route| {
+    subject.routes().any(|route| {
         let Auth::Path(template) = &route.auth else { return false };
         path.strip_suffix(template.path_below(path)).is_some_and(|lead| placeholders(lead).any(|id| id == &*subject.id))
     })

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::compile::{Entry, Result, credential_hosts, default, listed, place};
-use super::document::{self, Service, Source};
+use super::document::{self, Service};
 use super::rule::Rule;
 use super::rules::{Lists, Placed, Rules};
 use super::subject::{Route, placeholder};
-use super::{Auth, Connection, Delivery, Name, Subject, Vars};
+use super::{AWS_KEYS, Auth, Connection, Delivery, Minter, Name, Sources, Subject, Vars};
 use crate::config::{Problem, SourceFile, Spanned, unknown};
 use crate::net::HostPattern;
 
@@ -19,7 +19,7 @@ pub struct Recipe {
     pub own: Entry<Service>,
     pub connector: Option<Entry<Service>>,
     pub secret: Option<Arc<str>>,
-    pub source: Option<Source>,
+    pub source: Option<Sources>,
     /// Vars that are set over those of the tables, the last on top.
     pub overrides: Vec<Vars>,
     pub exceptions: Vec<Exception>,
@@ -34,6 +34,8 @@ pub type Shared = foldhash::HashMap<(Name, Vars), Arc<Rules>>;
 
 /// Stands for an MCP server's tools, whose names policy does not know.
 pub const ANY_TOOL: &str = "";
+
+pub const SSH_HAS_NO_HOSTS: &str = "an SSH signature cannot be bound to `hosts`; leave them out, and name the hosts in an egress rule with `tunnel = true`";
 
 /// The names that a scope can switch.
 pub fn tools(table: &Service) -> impl Iterator<Item = &str> {
@@ -117,6 +119,10 @@ impl Recipe {
         if entry.is(&self.own) { entry.file.problem(span, fault) } else { self.vars_problem(fault) }
     }
 
+    pub fn auth(&self) -> Auth {
+        self.get(|table| &table.auth).cloned().unwrap_or_default()
+    }
+
     pub fn is_anonymous(&self) -> bool {
         let routes = self.get(|table| &table.routes).into_iter().flatten();
         let is_clients = |auth: &Auth| matches!(auth, Auth::Client);
@@ -131,7 +137,8 @@ impl Recipe {
 
     fn hosts(&self, vars: &Vars, delivery: Delivery) -> Result<Vec<HostPattern>> {
         match (self.placed(|table| &table.hosts), delivery) {
-            (None, Delivery::Direct) => Ok(Vec::new()),
+            (None, Delivery::Direct | Delivery::SshAgent) => Ok(Vec::new()),
+            (Some(_), Delivery::SshAgent) => Err(self.own.problem(SSH_HAS_NO_HOSTS)),
             (None, _) => Err(self
                 .own
                 .problem("a connection needs `hosts`, a `connector` that has them, or `delivery = \"direct\"`")),
@@ -161,13 +168,14 @@ impl Recipe {
         };
         shared.extend(key.map(|key| (key, rules.clone())));
 
-        let auth = self.get(|table| &table.auth).cloned().unwrap_or_default();
+        let auth = self.auth();
         let is_anonymous = self.is_anonymous();
         if self.secret.is_none() && !is_anonymous && !self.is_bare {
             return Err(own.problem("a connection needs a `secret`, unless its `auth` is \"client\""));
         }
-        let routes = self.routes(&auth, &hosts, vars)?;
-        let main_route = Arc::new(Route { hosts: None, paths: None, auth: self.form(&auth, vars)?, hide: Vec::new() });
+        let main_route = Arc::new(Route::new(self.form(&auth, vars)?, &Auth::Client));
+        let routes = self.routes(&main_route.auth, &hosts, vars)?;
+        routes.iter().chain([&main_route]).try_for_each(|route| self.check_form(route, &hosts, delivery))?;
 
         let placeholder_prefix =
             self.get(|table| &table.placeholder_prefix).map(|prefix| prefix.0.clone()).unwrap_or_default();
@@ -182,8 +190,10 @@ impl Recipe {
             gate: self.get(|table| &table.gate).cloned(),
             delivery,
             slots: routes.iter().chain([&main_route]).flat_map(|route| route.auth.slots()).collect(),
-            has_default_env: self.get(|table| &table.env).is_none(),
-            env: self.env(&placeholder_prefix, delivery, vars)?,
+            has_default_env: self.get(|table| &table.env).is_none()
+                && !auth.derives()
+                && delivery != Delivery::SshAgent,
+            env: self.env(&placeholder_prefix, (&main_route.auth, delivery), vars)?,
             placeholder_prefix,
             connection: Some(Connection {
                 connector: self.base().name.get_ref().to_string(),
@@ -214,6 +224,20 @@ impl Recipe {
         }
     }
 
+    fn check_form(&self, route: &Route, hosts: &[HostPattern], delivery: Delivery) -> Result<()> {
+        let is_own_server = || !hosts.iter().any(|host| host.names("api.github.com"));
+        let fault = match route.minter.as_deref() {
+            _ if route.auth.derives() && delivery != Delivery::Gateway => {
+                "this `auth` keeps the secret with Keyward, so it takes no other `delivery`"
+            }
+            Some(Minter::GithubApp(app)) if app.api_url.is_none() && is_own_server() => {
+                "api.github.com is not among these hosts, so `github_app` needs an `api_url`"
+            }
+            _ => return Ok(()),
+        };
+        Err(self.own.problem(fault))
+    }
+
     fn routes(&self, main_auth: &Auth, hosts: &[HostPattern], vars: &Vars) -> Result<Vec<Arc<Route>>> {
         let Some((entry, routes)) = self.placed(|table| &table.routes) else { return Ok(Vec::new()) };
         let compile = |written: &Spanned<document::Route>| {
@@ -223,20 +247,22 @@ impl Recipe {
             route.paths.iter_mut().try_for_each(|paths| paths.fill(vars)).map_err(fault)?;
             self.check_hosts(entry, written.span(), listed(&route.hosts), hosts)?;
             let auth = self.form(route.auth.as_ref().unwrap_or(main_auth), vars)?;
-            Ok(Arc::new(Route {
-                hosts: route.hosts,
-                paths: route.paths,
-                auth,
-                hide: route.hide.into_iter().map(|path| path.0).collect(),
-            }))
+            let hide = route.hide.into_iter().map(|path| path.0).collect();
+            Ok(Arc::new(Route { hosts: route.hosts, paths: route.paths, hide, ..Route::new(auth, main_auth) }))
         };
         routes.iter().map(compile).collect()
     }
 
-    fn env(&self, prefix: &str, delivery: Delivery, vars: &Vars) -> Result<Vec<(String, String)>> {
+    fn env(&self, prefix: &str, (auth, delivery): (&Auth, Delivery), vars: &Vars) -> Result<Vec<(String, String)>> {
         let stand_in = |variable: Option<&str>| placeholder(prefix, self.own.name.get_ref(), variable);
         let Some((entry, written)) = self.placed(|table| &table.env) else {
-            return Ok(self.secret.iter().map(|name| (name.trim_start_matches('$').into(), stand_in(None))).collect());
+            return Ok(match (auth, delivery) {
+                (Auth::SigV4(_), _) => {
+                    AWS_KEYS.iter().take(2).map(|key| (key.to_string(), stand_in(Some(key)))).collect()
+                }
+                (Auth::Mtls, _) | (_, Delivery::SshAgent) => Vec::new(),
+                _ => self.secret.iter().map(|name| (name.trim_start_matches('$').into(), stand_in(None))).collect(),
+            });
         };
         let (variables, problem) = (written.get_ref(), |fault| self.fault_at(entry, written.span(), fault));
         if !delivery.hands_over() && variables.values().any(|value| value.names_secret) {

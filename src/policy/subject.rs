@@ -6,13 +6,14 @@ use memchr::memmem::Finder;
 use serde_json_path::JsonPath;
 
 use super::auth::{Auth, Slot};
-use super::document::{Delivery, Guard, Name, Source};
+use super::document::{Delivery, Guard, Name};
 use super::gate::Gate;
 use super::paths::PathPattern;
 use super::recipe::{ANY_TOOL, Recipe};
 use super::rules::Rules;
 use super::scopes::Scope;
 use super::vars::Patterns;
+use super::{Minter, Sources};
 use crate::net::{AddrRange, HostPattern, Origin};
 
 const PLACEHOLDER_START: &str = "keyward_";
@@ -25,7 +26,7 @@ pub struct Subject {
     pub id: Arc<str>,
     /// The stored secret behind it. A connection that only lets clients authenticate themselves has none.
     pub secret: Option<Arc<str>>,
-    pub source: Option<Source>,
+    pub source: Option<Sources>,
 
     pub grants: Vec<Scope>,
     /// Where it goes unasked. `None` is nowhere, and says nothing about the connections that use a secret.
@@ -72,7 +73,19 @@ pub struct Route {
     pub hosts: Option<Patterns<HostPattern>>,
     pub paths: Option<Patterns<PathPattern>>,
     pub auth: Auth,
+    /// Its own or the connection's. `{secret}` then stands for the token.
+    pub minter: Option<Arc<Minter>>,
+    pub presents_certificate: bool,
     pub hide: Vec<JsonPath>,
+}
+
+impl Route {
+    /// For all requests, on a connection whose own form is `main`.
+    pub(super) fn new(auth: Auth, main: &Auth) -> Self {
+        let inherited = if auth.derives() || matches!(auth, Auth::Client) { &auth } else { main };
+        let (minter, presents_certificate) = (inherited.minter().cloned(), matches!(inherited, Auth::Mtls));
+        Self { hosts: None, paths: None, auth, minter, presents_certificate, hide: Vec::new() }
+    }
 }
 
 impl Subject {
@@ -95,11 +108,24 @@ impl Subject {
         self.connection.as_ref().is_some_and(|connection| connection.is_bare)
     }
 
+    /// Its connection's, the main one first.
+    pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.connection.iter().flat_map(|connection| [&connection.main_route].into_iter().chain(&connection.routes))
+    }
+
+    /// Whether its value only makes tokens or signatures, and so must never take a placeholder's place.
+    pub fn stays_here(&self) -> bool {
+        self.delivery == Delivery::SshAgent || self.routes().any(|route| route.auth.derives())
+    }
+
     /// Goes on from "an owner can".
     pub fn how_to_set(&self) -> String {
         let name = self.secret.as_deref().unwrap_or_default();
         match (&self.source, name.strip_prefix('$')) {
-            (Some(Source::Env(variable)), _) => format!("set {variable} where Keyward starts"),
+            (Some(sources), _) => match sources.variables().next().filter(|_| sources.len() == 1) {
+                Some(variable) => format!("set {variable} where Keyward starts"),
+                None => "mend that source".into(),
+            },
             (None, Some(variable)) => format!("set {variable} for `keyward run`"),
             (None, None) => format!("run `keyward secret set {name}`"),
         }

@@ -22,10 +22,11 @@ use super::link::Link;
 use super::reply::Reply;
 use super::target::Target;
 use crate::app::App;
+use crate::approval::Yes;
 use crate::audit::Record;
 use crate::clock;
 use crate::events::Events;
-use crate::lease::Refused;
+use crate::lease::{Refused, Terms};
 use crate::policy::{Action, FormFields, Placed, Reason};
 use crate::refusal::{About, Refusal};
 
@@ -70,6 +71,22 @@ pub struct Notes {
     pub bytes_up: u64,
     pub bytes_down: u64,
     pub scrubbed: usize,
+}
+
+impl Notes {
+    /// Whether this request has had a yes for `reason`, or a standing one covers it.
+    pub fn has_yes(&mut self, app: &App, terms: &Terms, reason: &Reason) -> bool {
+        self.approved.iter().any(|yes| yes.key == reason.key)
+            || app.approvals.ledger.releases.covering(terms, reason).is_some_and(|release| {
+                self.note_yes(Yes { by: vec![release.approved_by], reasons: vec![reason.clone()] });
+                true
+            })
+    }
+
+    pub fn note_yes(&mut self, yes: Yes) {
+        self.approved.extend(yes.reasons);
+        self.approved_by.extend(yes.by);
+    }
 }
 
 impl Exchange {

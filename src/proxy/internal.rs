@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tower::ServiceExt;
@@ -10,6 +10,7 @@ use tower::ServiceExt;
 use super::exchange::Exchange;
 use super::identify::Caller;
 use super::reply::Reply;
+use super::ssh_agent;
 use super::target::Target;
 use crate::policy::Action;
 use crate::refusal::Refusal;
@@ -24,6 +25,12 @@ pub async fn serve(
 ) -> Result<Response<Reply>, Refusal> {
     let (app, lease) = (exchange.app(), caller.lease());
     app.suspensions.check(&app.policy.current(), &lease.terms.agent, None)?;
+    if target.path_and_query == ssh_agent::PATH && exchange.head.method == Method::POST {
+        let answer = ssh_agent::answer(exchange, lease, body).await?;
+        let mut notes = exchange.notes.lock();
+        (notes.decision, notes.status) = (Action::Allow, Some(StatusCode::OK));
+        return Ok(Response::new(Reply::whole(exchange.clone(), answer.into())));
+    }
     // None of the agent's headers go along, so a token that it has come by is of no use here.
     let mut request = Request::new(body);
     (*request.method_mut(), *request.uri_mut()) = (exchange.head.method.clone(), target.path_and_query.clone().into());

@@ -66,9 +66,7 @@ pub async fn ask(
         .approvals
         .ask(Parked { shown, lease: lease.clone(), reasons: pending.reasons().to_vec(), body, spends: true })
         .await?;
-    let mut notes = exchange.notes.lock();
-    notes.approved.extend(yes.reasons);
-    notes.approved_by.extend(yes.by);
+    exchange.notes.lock().note_yes(yes);
     Ok(())
 }
 

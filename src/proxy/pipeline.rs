@@ -12,7 +12,7 @@ use super::identify::{Caller, identify};
 use super::reply::Reply;
 use super::target::Target;
 use super::upload::Content;
-use super::{answer, form, internal, look, park, send, tunnel};
+use super::{answer, form, internal, look, park, send, signing, tunnel};
 use crate::clock;
 use crate::credential::Credential;
 use crate::inspect::{Inspection, may_be_form};
@@ -44,10 +44,12 @@ async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Re
         }
         permit => permit?,
     };
-    let values = (&*exchange.app().vault, caller.lease().run.as_ref().map(|run| &run.given));
-    let credential = Credential::prepare(&permit, values, &target.path_and_query, &exchange.head.headers)?;
+    let signing = signing::request(exchange, (caller, target), &permit, &mut content).await?;
+    let held = exchange.app().vault.hold(&permit, caller.lease().given()).await?;
+    let sent = (&target.path_and_query, &exchange.head.headers);
+    let credential = held.map(|held| Credential::prepare(&permit, held, sent, signing)).transpose()?;
     let (response, connection) = send::send(exchange, target, &permit, credential.as_ref(), content).await?;
-    answer::relay(exchange, &permit, credential.map(|credential| credential.scrubber), response, connection).await
+    answer::relay(exchange, &permit, credential.and_then(|credential| credential.scrubber), response, connection).await
 }
 
 /// Decides, reading the body or asking a person where the verdict calls for it, and then decides again.
@@ -139,14 +141,7 @@ fn decide(
     notes.policy_version = Some(policy.version.clone());
     (notes.decision, notes.subject, notes.rule) =
         (verdict.action(), verdict.subject().cloned(), verdict.rule().cloned());
-    let verdict = verdict.given(|reason| {
-        notes.approved.iter().any(|yes| yes.key == reason.key)
-            || exchange.app().approvals.ledger.releases.covering(terms, reason).is_some_and(|release| {
-                notes.approved.push(reason.clone());
-                notes.approved_by.insert(release.approved_by);
-                true
-            })
-    });
+    let verdict = verdict.given(|reason| notes.has_yes(exchange.app(), terms, reason));
     notes.permitted = matches!(verdict, Verdict::Allow(_));
     verdict
 }

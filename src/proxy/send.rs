@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, COOKIE, TRANSFER_ENCODING};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, Version, uri};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, uri};
 use hyper::body::Incoming;
 
 use super::exchange::Exchange;
@@ -24,8 +24,9 @@ pub async fn send(
     credential: Option<&Credential<'_>>,
     content: Content,
 ) -> Result<(Response<Incoming>, Pooled<Attempt>), Refusal> {
-    let (pool, to, method) = (&exchange.link.worker.pool, permit.destination(), &exchange.head.method);
-    exchange.notes.lock().secret_version = credential.map(|credential| credential.version);
+    let (pool, method) = (&exchange.link.worker.pool, &exchange.head.method);
+    let to = credential.and_then(|credential| credential.destination.as_ref()).unwrap_or(permit.destination());
+    exchange.notes.lock().secret_version = credential.map(Credential::version);
     let window = Window::for_lease_with(exchange.caller.get().map_or(0, |caller| caller.lease().requests.used()));
     let upload = Upload::new(exchange, content);
     let (mut body, mut attempts) = (upload.attempt(), 0);
@@ -44,6 +45,7 @@ pub async fn send(
         }
         match connection.send(request).await {
             Ok(response) => {
+                credential.filter(|_| response.status() == StatusCode::UNAUTHORIZED).inspect(|own| own.rejected());
                 // An origin that ignored the body would take it for the start of the next agent's request.
                 let was_read =
                     [Method::POST, Method::PUT, Method::PATCH].contains(method) && response.status().is_success();

@@ -35,6 +35,7 @@ pub struct Sandbox<'a> {
     pub no_proxy: &'a [String],
 }
 
+#[derive(Default)]
 pub struct Holding {
     pub secret: Option<Arc<Secret>>,
     pub is_handed_over: bool,

@@ -13,6 +13,7 @@ mod recompiling;
 mod rules;
 mod scopes;
 mod scrubbing;
+mod signing;
 mod warnings;
 
 use http::HeaderMap;

@@ -110,7 +110,7 @@ async fn trust(proxy: &ProxyUrl) -> Result<()> {
 async fn handshake(proxy: &ProxyUrl, roots: &Path) -> Result<()> {
     let origin = Origin::parse(Scheme::Https, INTERNAL_HOST).map_err(anyhow::Error::msg)?;
     let dialer = Dialer::new(&Settings::default(), &tls::read_certificates(roots)?, Vec::new())?;
-    Ok(dialer.secure(&origin, tunnel(proxy, &origin).await?, false).await.map(drop)?)
+    Ok(dialer.secure(&origin, tunnel(proxy, &origin).await?).await.map(drop)?)
 }
 
 fn node_ignores_proxy() -> bool {

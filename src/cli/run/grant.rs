@@ -67,6 +67,8 @@ pub struct Grant {
     /// The same for the command, without the token.
     pub seen_as: String,
     pub withhold: BTreeSet<String>,
+    pub secret_files: BTreeSet<PathBuf>,
+    pub command_files: BTreeSet<PathBuf>,
     pub certs: PathBuf,
     /// For a remote server's certificates.
     _scratch: Option<TempDir>,
@@ -87,11 +89,18 @@ impl Grant {
                 "keyward: --connect {name} takes the place of its connection in your policy, with its vars and rules"
             );
         }
-        let connected = additions.connect.values().flatten().map(|own| (Additions::secret_name(own), own.to_string()));
+        let mut secrets = BTreeMap::new();
         // A server of the owner's has an environment of its own.
-        let sourced = needs.sources.into_iter().filter(|_| client.is_temporary());
-        let secrets: BTreeMap<_, _> =
-            connected.chain(sourced).filter_map(|(name, variable)| Some((name, value_of(&variable)?))).collect();
+        for variable in needs.sources.iter().filter(|_| client.is_temporary()) {
+            secrets.extend(value_of(&variable.0).map(|value| (Additions::secret_name(variable), json!(value))));
+        }
+        let mut secret_files = if client.local.is_some() { needs.secret_files } else { BTreeSet::new() };
+        for card in &needs.connectors {
+            let Some(Some(variable)) = additions.connect.get(&card.id) else { continue };
+            secrets.insert(Additions::secret_name(variable), key_of(card, variable)?);
+            secret_files
+                .extend(value_of(&variable.0).filter(|_| card.is_in_file).map(std::path::absolute).transpose()?);
+        }
 
         let scratch = client.local.is_none().then(TempDir::new).transpose()?;
         let certs = scratch.as_ref().map_or_else(|| home.certs(), |scratch| scratch.path().into()).canonicalize()?;
@@ -123,14 +132,24 @@ impl Grant {
             proxy,
             seen_as,
             withhold: needs.withhold,
+            secret_files,
+            command_files: if client.local.is_some() { needs.command_files } else { BTreeSet::new() },
             certs,
             _scratch: scratch,
             _hold: hold,
         })
     }
 
+    pub fn has_ssh_keys(&self) -> bool {
+        !self.lease.ssh_keys.is_empty()
+    }
+
+    pub fn with_token(&self, proxy: &str) -> String {
+        proxy.replacen("://", &format!("://keyward:{}@", self.lease.token), 1)
+    }
+
     pub fn variables(&self) -> impl Iterator<Item = (&str, String)> {
-        let proxy_url = self.seen_as.replacen("://", &format!("://keyward:{}@", self.lease.token), 1);
+        let proxy_url = self.with_token(&self.seen_as);
         let seen = move |value: &String| if *value == self.lease.proxy_url { proxy_url.clone() } else { value.clone() };
         self.lease.env.iter().map(move |(name, value)| (&**name, seen(value)))
     }
@@ -143,6 +162,17 @@ impl Grant {
 
 fn value_of(variable: &str) -> Option<String> {
     std::env::var(variable).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn key_of(card: &Card, Variable(variable): &Variable) -> Result<serde_json::Value> {
+    let value = value_of(variable).unwrap_or_default();
+    Ok(if card.is_in_file {
+        fs::read_to_string(value).with_context(|| format!("cannot read the file that {variable} names"))?.into()
+    } else if card.bundle.is_empty() {
+        value.into()
+    } else {
+        card.bundle.iter().filter_map(|name| Some((name, value_of(name)?))).collect()
+    })
 }
 
 fn additions(requests: &Requests, connectors: &[Card]) -> Result<Additions> {

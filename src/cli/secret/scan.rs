@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::cli::{Context, check};
 use crate::credential::Vault;
+use crate::policy::Subject;
 use crate::scrub::SHORTEST_SCRUBBED;
 use crate::settings::Settings;
 use crate::store::Store;
@@ -68,14 +69,25 @@ pub async fn run(context: &Context, folder: &Path) -> Result<()> {
 async fn sought(context: &Context) -> Result<Vec<(String, Vec<u8>)>> {
     let home = context.home()?;
     let policy = check::load(&home, &Settings::load(home.root())?)?;
-    let vault = Vault::load(Arc::new(Store::open(&home).await?), true).await?;
-    let sourced =
-        policy.subjects().into_iter().filter(|subject| subject.source.is_some() && subject.connection.is_none());
-    let sourced = sourced.filter_map(|subject| Some((subject.id.to_string(), vault.value_of(subject, None)?)));
+    let vault = Vault::load(Arc::new(Store::open(&home).await?), &home, None, true).await?;
+    let (mut secrets, mut unread) = (vault.list(), Vec::new());
+    let is_sourced = |subject: &&Arc<Subject>| subject.source.is_some() && subject.connection.is_none();
+    for subject in policy.subjects().into_iter().filter(is_sourced) {
+        match vault.value_of(subject, None).await {
+            Ok(secret) => secrets.push((subject.id.to_string(), secret)),
+            Err(fault) => unread.push(fault.problem(subject)),
+        }
+    }
+    unread.iter().for_each(|problem| eprintln!("keyward: not looked for: {problem}"));
     let mut sought = Vec::new();
-    for (key, secret) in vault.list().into_iter().chain(sourced) {
-        for (variable, value) in
-            secret.value.parts().into_iter().filter(|(_, value)| value.trim().len() >= SHORTEST_SCRUBBED)
+    for (key, secret) in secrets {
+        let latest = vault.up_to_date(&secret).await?;
+        for (variable, value) in secret
+            .value
+            .parts()
+            .into_iter()
+            .chain(latest.parts())
+            .filter(|(_, value)| value.trim().len() >= SHORTEST_SCRUBBED)
         {
             let name = variable.map_or(key.clone(), |variable| format!("{key}.{variable}"));
             let forms = BTreeSet::from(["\n", "\r\n", "\\n"].map(|line_end| value.trim().replace('\n', line_end)));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::{Entries, Entry, Pieces, Result, credential_hosts, each_once, listed, merge};
 use crate::config::{Spanned, unknown};
 use crate::policy::document::{self, Service};
-use crate::policy::recipe::{Exception, Recipe, Shared};
+use crate::policy::recipe::{Exception, Recipe, SSH_HAS_NO_HOSTS, Shared};
 use crate::policy::subject::placeholder;
-use crate::policy::{Action, BUILT_IN, Name, Policy, Scope, Slot, Subject};
+use crate::policy::{Action, BUILT_IN, Delivery, Name, Policy, Scope, Slot, Subject};
 
 impl Policy {
     pub(super) fn add_subjects(&mut self, pieces: &Pieces, earlier: Option<&Self>) -> Result<()> {
@@ -110,7 +110,7 @@ impl Policy {
             own: entry.clone(),
             connector: table.connector.as_ref().map(connector).transpose()?,
             secret: secret.map(Arc::from),
-            source: secret.and_then(|name| secrets.get(name)?.table.from.clone()),
+            source: secret.and_then(|name| secrets.get(name)?.table.sources()),
             overrides: Vec::new(),
             exceptions: [
                 self.exceptions_of(id),
@@ -175,11 +175,18 @@ fn secret(entry: &Entry<document::Secret>) -> Result<Subject> {
     {
         return Err(file.problem(slots.span(), "a body is never rewritten, so a slot is a header or a query parameter"));
     }
+    if table.format.is_some() && table.from.is_none() {
+        return Err(entry.problem("`format` says how a source is read, so it needs a `from`"));
+    }
+    let signs = table.delivery == Some(Delivery::SshAgent);
+    if let Some(hosts) = table.hosts.as_ref().filter(|hosts| signs && !hosts.get_ref().is_empty()) {
+        return Err(file.problem(hosts.span(), SSH_HAS_NO_HOSTS));
+    }
     let placeholder_prefix = table.placeholder_prefix.as_ref().map(|prefix| prefix.0.clone()).unwrap_or_default();
     Ok(Subject {
         id: (**name).into(),
         secret: Some((**name).into()),
-        source: table.from.clone(),
+        source: table.sources(),
         grants: table.grants.as_ref().map(|grants| grants.get_ref().to_vec()).unwrap_or_default(),
         hosts: table
             .hosts
@@ -190,8 +197,8 @@ fn secret(entry: &Entry<document::Secret>) -> Result<Subject> {
         gate: table.gate.clone(),
         delivery: table.delivery.unwrap_or_default(),
         slots: table.slots.as_ref().map(|slots| slots.get_ref().to_vec()).unwrap_or_default(),
-        env: vec![(name.to_string(), placeholder(&placeholder_prefix, name, None))],
-        has_default_env: true,
+        env: Vec::from_iter((!signs).then(|| (name.to_string(), placeholder(&placeholder_prefix, name, None)))),
+        has_default_env: !signs,
         placeholder_prefix,
         connection: None,
     })

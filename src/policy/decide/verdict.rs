@@ -112,6 +112,11 @@ impl Permit {
         self.connection.as_ref().map(|(_, route)| route)
     }
 
+    /// The route, if the credential goes in its form.
+    pub fn attached_route(&self) -> Option<&Arc<Route>> {
+        self.route().filter(|_| matches!(self.attach, Attach::Connection))
+    }
+
     pub fn subject(&self) -> Option<&Subject> {
         match &self.attach {
             Attach::Swap(subject) => Some(subject),
