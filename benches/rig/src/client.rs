@@ -39,6 +39,7 @@ pub struct Call {
     pub body: Bytes,
     pub media_type: &'static str,
     pub status: u16,
+    pub headers: &'static [(&'static str, &'static str)],
 }
 
 const HEADERS: [(&str, &str); 3] = [("User-Agent", "rig/1.0"), ("Accept", "*/*"), ("Accept-Encoding", "gzip, br")];
@@ -73,7 +74,8 @@ impl Route {
     }
 
     fn headers(&self, call: &Call) -> Vec<(&str, String)> {
-        let mut headers: Vec<_> = HEADERS.iter().map(|(name, value)| (*name, value.to_string())).collect();
+        let mut headers: Vec<_> =
+            HEADERS.iter().chain(call.headers).map(|(name, value)| (*name, value.to_string())).collect();
         headers.extend(self.credential.iter().map(|credential| ("Authorization", credential.clone())));
         if !call.body.is_empty() {
             headers.extend([("Content-Type", call.media_type.into()), ("Content-Length", call.body.len().to_string())]);
@@ -90,7 +92,7 @@ impl Route {
 
 impl Call {
     pub fn get(path: &'static str) -> Self {
-        Self { path, body: Bytes::new(), media_type: "application/json", status: 200 }
+        Self { path, body: Bytes::new(), media_type: "application/json", status: 200, headers: &[] }
     }
 
     fn method(&self) -> &'static str {

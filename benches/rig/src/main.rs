@@ -34,7 +34,7 @@ const CHARTED: [&str; 6] = ["keep-alive", "http2", "connect", "download", "uploa
 struct Options {
     /// The workloads to run [default: all]
     #[arg(value_parser = ["keep-alive", "http2", "connect", "download", "download-text", "upload", "idle",
-        "scale", "http1-origin", "leases", "edits", "yes", "latency", "post", "body-rule", "push", "gzip",
+        "scale", "http1-origin", "leases", "edits", "yes", "latency", "post", "body-rule", "forms", "push", "gzip",
         "brotli", "events", "websocket", "refusals", "hosts", "far-download", "far-upload",
         "run", "clone", "npm", "load", "history"])]
     workloads: Vec<String>,

@@ -35,6 +35,9 @@ pub enum Kind {
     TwoWorkers,
     Parked,
     BodyRules,
+    Token,
+    Sigv4,
+    FromCommand,
     /// The binary given with --baseline
     Baseline,
 }
@@ -53,6 +56,9 @@ impl Kind {
             Self::TwoWorkers => "Keyward, two workers",
             Self::Parked => "Keyward, 10,000 parked requests",
             Self::BodyRules => "Keyward, with a rule that reads it",
+            Self::Token => "Keyward, an OAuth token",
+            Self::Sigv4 => "Keyward, SigV4",
+            Self::FromCommand => "Keyward, a key from a command",
             Self::Baseline => "baseline",
         }
     }
@@ -137,7 +143,7 @@ async fn park(route: &Route) -> Result<Vec<h2::client::ResponseFuture>> {
 async fn check_defaults(route: &Route, home: &Path) -> Result<()> {
     let (head, mut echo) = (route.head("localhost", &Call::get("/v1/echo"), ""), Vec::with_capacity(4096));
     exchange(&mut route.open("localhost", false, false).await?, [&head, &[]], 200, &mut echo).await?;
-    ensure!(echo == format!("Bearer {}", "*".repeat(SECRET.len())).as_bytes(), "the echo is not masked");
+    ensure!(String::from_utf8(echo)?.contains(&"*".repeat(SECRET.len())), "the echo is not masked");
     tokio::time::sleep(Duration::from_millis(300)).await;
     ensure!(fs::read_to_string(home.join("state/audit.jsonl"))?.contains("/v1/echo"), "the request is not recorded");
     Ok(())
@@ -217,7 +223,7 @@ async fn start_keyward(kind: Kind, stage: &Stage, binary: &Path, route: &mut Rou
     let hosts = format!(
         "['localhost:{origin}', 'localhost:{http1_origin}', 'localhost:{far_origin}', '*.bench.test:{origin}']"
     );
-    fs::write(home.join("policies/main.toml"), policy(&hosts, kind))?;
+    fs::write(home.join("policies/main.toml"), policy(&hosts, kind) + &form(kind, *origin))?;
     let cores = if kind == Kind::TwoWorkers { "0,1" } else { PROXY_CORE };
     let process = Process::start(
         cores,
@@ -233,7 +239,17 @@ async fn start_keyward(kind: Kind, stage: &Stage, binary: &Path, route: &mut Rou
 
     route.admin = Some((admin_port, fs::read_to_string(home.join("state/owner.token"))?));
     let mut admin = route.admin().await?;
-    admin.call("POST /secrets", json!({"key": "KEY", "value": SECRET})).await?;
+    let secret = match kind {
+        Kind::Token => json!({"key": "KEY", "variables": {"CLIENT_ID": "rig", "CLIENT_SECRET": "rig"}}),
+        // The origin looks for the key's id, and does not check the signature.
+        Kind::Sigv4 => {
+            json!({"key": "KEY", "variables": {"AWS_ACCESS_KEY_ID": SECRET, "AWS_SECRET_ACCESS_KEY": "k".repeat(40)}})
+        }
+        _ => json!({"key": "KEY", "value": SECRET}),
+    };
+    if kind != Kind::FromCommand {
+        admin.call("POST /secrets", secret).await?;
+    }
     let lease = admin.call("POST /leases", json!({"agent": "default"})).await?;
     route.token = Some(lease.get("token").and_then(Value::as_str).context("a lease's token")?.into());
     check_defaults(route, &home).await?;
@@ -248,6 +264,16 @@ async fn start_keyward(kind: Kind, stage: &Stage, binary: &Path, route: &mut Rou
         try_join_all((0..32).map(|_| issue())).await?;
     }
     Ok(process)
+}
+
+/// The lines that follow the connection's table.
+fn form(kind: Kind, origin: u16) -> String {
+    match kind {
+        Kind::Token => format!("auth.oauth2.token_url = 'https://localhost:{origin}/token'"),
+        Kind::Sigv4 => "auth.sigv4 = { region = 'eu-west-1', service = 's3' }".into(),
+        Kind::FromCommand => format!("[secrets.KEY]\nfrom.command = ['echo', '{SECRET}']"),
+        _ => String::new(),
+    }
 }
 
 /// 200 rules of which the last matches; or 10,000, in a large organisation.

@@ -45,7 +45,8 @@ impl Stage {
                listen 127.0.0.1:{origin} ssl http2 backlog=4096; listen 127.0.0.1:{http1_origin} ssl;
                access_log off; root {root};
                http2_max_concurrent_streams 256; http2_body_preread_size 1m; client_body_buffer_size 1m;
-               if ($http_authorization != 'Bearer {SECRET}') {{ return 401; }}
+               if ($uri = /token) {{ return 200 '{{\"access_token\":\"{SECRET}\",\"expires_in\":3600}}'; }}
+               if ($http_authorization !~ '^(Bearer |AWS4-HMAC-SHA256 Credential=){SECRET}') {{ return 401; }}
                location /v1/ {{ return 200 '{small}'; }}
                location /v1/echo {{ return 200 $http_authorization; }}
                location /v1/files/ {{ alias {root}/; }}

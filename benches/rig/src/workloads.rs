@@ -70,6 +70,7 @@ pub fn all() -> Vec<Workload> {
         new("latency", "One connection, one request at a time", KeepAlive, 1, small(), PerCpuSecond, FAST),
         new("post", "1 KiB POST, 32 connections", KeepAlive, 32, post("/v1/backend/sink", 1024), PerCpuSecond, FAST),
         new("body-rule", "1 KiB of JSON under a body rule", KeepAlive, 32, order(), PerCpuSecond, &[Keyward, BodyRules]),
+        new("forms", "Keep-alive, by the form of the credential", KeepAlive, 32, Call { headers: SIGNED, ..small() }, PerCpuSecond, &[Keyward, Token, FromCommand, Sigv4]),
         new("push", "1 GiB push", KeepAlive, 1, push(), MibPerCpuSecond, &[Keyward, BodyRules]),
         new("gzip", "16 KiB of JSON in gzip", KeepAlive, 32, Call::get("/v1/gzip/page.gz"), PerCpuSecond, FAST),
         new("brotli", "16 KiB of JSON in brotli", KeepAlive, 32, Call::get("/v1/br/page.br"), PerCpuSecond, FAST),
@@ -81,6 +82,18 @@ pub fn all() -> Vec<Workload> {
         new("far-upload", "HTTP/2 upload, client 50 ms away", FarClient, 1, upload, MibPerSecond, &[Keyward, Hudsucker]),
     ]
 }
+
+/// What an S3 client adds. Every form gets the same request.
+const SIGNED: &[(&str, &str)] = &[
+    ("X-Amz-Date", "20270104T120000Z"),
+    ("X-Amz-Content-SHA256", "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"),
+    (
+        "Authorization",
+        "AWS4-HMAC-SHA256 Credential=keyward_api-AWS_ACCESS_KEY_ID_placeholder/20270104/eu-west-1/s3/aws4_request, \
+         SignedHeaders=host;x-amz-content-sha256;x-amz-date, \
+         Signature=5d672d79c15b13162d9279b0855cfba6789a8edb4c82c400e06b5924a6f2b5d7",
+    ),
+];
 
 /// 1 KiB of JSON, with 54 values.
 fn order() -> Call {
