@@ -85,6 +85,8 @@ const ADMITTED: &[(&str, &str)] = &[
     ("GET /releases", "owner"),
     ("DELETE /releases/{id}", "owner"),
     ("GET /events", "owner member relay"),
+    ("POST /logins", "owner"),
+    ("POST /logins/{id}", "owner"),
     ("GET /tokens", "owner"),
     ("POST /tokens", "owner"),
     ("DELETE /tokens/{id}", "owner"),
