@@ -5,6 +5,7 @@
 mod body;
 mod canary;
 mod client;
+mod daemon;
 mod gitea;
 mod home;
 mod keyward;
@@ -13,8 +14,11 @@ mod origin;
 mod process;
 mod run;
 mod sandbox;
+mod seaweed;
+mod sshd;
 mod tls;
 mod tools;
+mod vault;
 mod wire;
 
 use std::time::{Duration, Instant};
@@ -25,6 +29,7 @@ pub use serde_json::{Value, json};
 pub use self::body::{Body, Feed, full, pipe};
 pub use self::canary::{AWKWARD_SECRET, OTHER_SECRET, SECRET, mask};
 pub use self::client::{Call, get, post, post_json, push, request};
+pub use self::daemon::program;
 pub use self::gitea::Gitea;
 pub use self::home::Home;
 pub use self::keyward::Keyward;
@@ -33,7 +38,10 @@ pub use self::origin::{Blackhole, Origin, RawOrigin, Speaks};
 pub use self::process::{Output, command, fixture, python, run};
 pub use self::run::{User, closed_port};
 pub use self::sandbox::Sandbox;
+pub use self::seaweed::Seaweed;
+pub use self::sshd::Sshd;
 pub use self::tls::{PKI, client_config};
+pub use self::vault::Vault;
 pub use self::wire::Wire;
 
 pub const VERSIONS: [Version; 2] = [Version::HTTP_11, Version::HTTP_2];
