@@ -18,6 +18,6 @@ mod vault;
 
 pub use fault::Fault;
 pub use inject::Credential;
-pub use login::{Invitation, Login};
+pub use login::{Invitation, LONGEST as LONGEST_LOGIN, Login};
 pub use secret::{Details, Secret, Value, variables_of};
 pub use vault::{Given, Turn, Vault};

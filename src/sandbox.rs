@@ -15,6 +15,6 @@ mod withhold;
 
 pub use environment::{ADDS_TRUST, Holding, REPLACES_TRUST, Sandbox};
 pub use git::Repositories;
-pub use layout::{Layout, Wishes};
+pub use layout::{Layout, SourcePaths, Wishes};
 pub use process::{Launch, Report, is_ignored, start_unconfined};
 pub use withhold::{Variables, Withheld, is_credential};

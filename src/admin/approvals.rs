@@ -29,7 +29,7 @@ pub struct Filter {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Wait {
-    wait: Option<Span>,
+    pub wait: Option<Span>,
 }
 
 #[derive(Serialize, JsonSchema)]

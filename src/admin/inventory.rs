@@ -9,14 +9,17 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::time::timeout;
 
+use super::approvals::Wait;
 use super::auth::Actor;
+use super::error::Params;
 use super::subjects::{Credential, Found, Source};
 use crate::app::App;
 use crate::audit::Use;
+use crate::config::Span;
 use crate::net::HostPattern;
 use crate::policy::{Gate, Guard, Scope};
 
-const SOURCE_PATIENCE: std::time::Duration = std::time::Duration::from_secs(3);
+const SOURCE_PATIENCE: Span = Span::seconds(3);
 
 #[derive(Serialize, JsonSchema)]
 pub struct Inventory {
@@ -65,9 +68,13 @@ struct Hosts {
     source: Source,
 }
 
-pub async fn inventory(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Json<Inventory> {
+pub async fn inventory(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Params(Wait { wait }): Params<Wait>,
+) -> Json<Inventory> {
     let all = Found::all(&app, &actor).await;
-    let troubles = join_all(all.iter().map(|found| trouble(&app, found))).await;
+    let troubles = join_all(all.iter().map(|found| trouble(&app, found, wait.unwrap_or(SOURCE_PATIENCE)))).await;
     Json(Inventory {
         entries: all.iter().zip(troubles).map(|(found, trouble)| entry(&app, &actor, found, trouble)).collect(),
     })
@@ -79,9 +86,9 @@ struct Trouble {
     needs_login: bool,
 }
 
-async fn trouble(app: &App, found: &Found) -> Option<Trouble> {
+async fn trouble(app: &App, found: &Found, patience: Span) -> Option<Trouble> {
     let subject = found.subject.as_deref()?;
-    let Ok(fault) = timeout(SOURCE_PATIENCE, app.vault.fault_of(subject)).await else {
+    let Ok(fault) = timeout(patience.0, app.vault.fault_of(subject)).await else {
         let problem =
             format!("the secret {} is still being read from {}", subject.secret.as_ref()?, subject.source.as_ref()?);
         return Some(Trouble {

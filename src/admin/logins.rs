@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::auth::Actor;
 use super::error::{ApiError, Id, Sent};
-use super::{Answer, ok, secrets};
+use super::{Answer, secrets};
 use crate::app::App;
 use crate::clock;
 use crate::credential::{Invitation, Login};
@@ -36,6 +36,13 @@ pub struct Begun {
 pub struct Returned {
     /// The query of the address that the browser returned to.
     callback: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct SignedIn {
+    ok: bool,
+    /// The server gave a refresh token.
+    refreshes: bool,
 }
 
 fn failed(subject: &Subject, why: String) -> ApiError {
@@ -67,11 +74,12 @@ pub async fn finish(
     Extension(actor): Extension<Actor>,
     Id(id): Id,
     Sent(Returned { callback }): Sent<Returned>,
-) -> Answer {
+) -> Answer<SignedIn> {
     let login = app.logins.remove(&id).map(|(_, login)| login).filter(|login| clock::now() < login.expires_at);
     let login = login.ok_or_else(|| ApiError::not_found("There is no such sign-in, or it has ended."))?;
     let bundle = login.finish(&callback.unwrap_or_default()).await.map_err(|why| failed(&login.subject, why))?;
     let (name, turn) = (login.subject.secret.as_deref().unwrap_or_default(), app.vault.turn().await);
     let details = app.vault.get(name).map(|old| old.details.clone()).unwrap_or_default();
-    secrets::store(&app, &actor, &turn, name, (bundle, details)).await.map(|()| ok())
+    secrets::store(&app, &actor, &turn, name, (bundle, details)).await?;
+    Ok(Json(SignedIn { ok: true, refreshes: app.vault.get(name).is_some_and(|secret| secret.has_refresh_token()) }))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -21,8 +21,9 @@ use crate::app::App;
 use crate::approval::{Question, Status};
 use crate::credential::Value;
 use crate::lease::{Lease, Refused, Run};
-use crate::policy::{Additions, Card, Place, Variable, locate};
+use crate::policy::{Additions, Card, Place, Variable};
 use crate::refusal::Code;
+use crate::sandbox::SourcePaths;
 use crate::token::Role;
 
 #[derive(Deserialize, JsonSchema)]
@@ -43,10 +44,7 @@ pub struct Needs {
     pub withhold: BTreeSet<String>,
     /// The variables that policy takes secrets from.
     pub sources: BTreeSet<Variable>,
-    /// The files that it takes them from.
-    pub secret_files: BTreeSet<PathBuf>,
-    /// The files that its commands name.
-    pub command_files: BTreeSet<PathBuf>,
+    pub source_paths: SourcePaths,
     /// An earlier policy is in force, because the saved one does not load.
     pub policy_is_stale: bool,
 }
@@ -72,21 +70,14 @@ pub async fn needs(State(app): State<Arc<App>>, Params(Connecting { connect }): 
 
 impl Needs {
     fn add(&mut self, home: &Path, place: &Place) {
+        self.source_paths.add(home, place);
         match place {
             Place::Env(variable) => {
                 self.withhold.insert(variable.to_string());
                 self.sources.insert(variable.clone());
             }
-            Place::File(path) => drop(self.secret_files.insert(locate(home, path))),
-            Place::Command { program, arguments } => {
-                // Any other word could be a secret, which an issuer must not read.
-                let words = arguments.iter().map(|word| home.join(word)).chain([locate(home, program)]);
-                self.command_files.extend(words.filter(|path| path.is_file()));
-            }
-            Place::Vault(vault) => {
-                self.withhold.insert(vault.token_name().into());
-                self.secret_files.extend(vault.token_file.iter().map(|path| locate(home, path)));
-            }
+            Place::Vault(vault) => drop(self.withhold.insert(vault.token_name().into())),
+            Place::File(_) | Place::Command { .. } => {}
         }
     }
 }

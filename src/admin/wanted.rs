@@ -125,7 +125,9 @@ async fn give(app: &Arc<App>, by: &str, agent: &str, wish: &Shown) -> Result<(),
 /// What policy already says of a secret, which an owner must know and the agent must not.
 pub fn cautions(app: &App, key: &str) -> Vec<String> {
     let policy = app.policy.current();
-    let Some(subject) = policy.subject(key) else { return Vec::new() };
+    let keepers = policy.users_of(key).iter().filter(|user| user.stays_here());
+    let keepers = keepers.map(|user| format!("No agent needs it: the connection {} makes tokens or signatures of it, and a yes lets it be sent as it is.", user.id));
+    let Some(subject) = policy.subject(key) else { return keepers.collect() };
     let grants = subject.grants.iter().map(Scope::to_string).collect::<Vec<_>>().join(", ");
     let cautions = [
         subject.delivery.hands_over().then(|| "Policy hands its value itself to the agent.".into()),
@@ -133,7 +135,7 @@ pub fn cautions(app: &App, key: &str) -> Vec<String> {
             .then(|| "Its guard is off, so it can go to any host that egress allows.".into()),
         (!grants.is_empty()).then(|| format!("It is granted to {grants}.")),
     ];
-    cautions.into_iter().flatten().collect()
+    keepers.chain(cautions.into_iter().flatten()).collect()
 }
 
 pub fn is_wish(question: &Question) -> bool {

@@ -18,7 +18,7 @@ pub fn load(home: &Home, settings: &Settings) -> Result<Arc<Policy>> {
 }
 
 pub async fn warnings(client: &Client, policy: &Policy) -> Result<BTreeSet<String>> {
-    let inventory = client.get("/secrets/inventory").await?;
+    let inventory = client.get("/secrets/inventory?wait=5m").await?;
     let problems = items(&inventory, "entries").iter().map(|entry| text(entry, "problem"));
     Ok(problems.filter(|problem| !problem.is_empty()).map(String::from).chain(policy.warnings()).collect())
 }

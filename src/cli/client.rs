@@ -89,6 +89,11 @@ impl Client {
         }
     }
 
+    /// Ends a temporary server, unless another command needs it.
+    pub fn leave(self, home: &Home) -> Result<()> {
+        self.local.filter(|(running, _)| running.is_temporary).map_or(Ok(()), |(_, visit)| visit.end(home))
+    }
+
     fn remote() -> Result<Option<Self>> {
         let Ok(url) = std::env::var("KEYWARD_URL") else { return Ok(None) };
         let url: ProxyUrl = url.parse().map_err(|fault| anyhow!("KEYWARD_URL is not a server's address: {fault}"))?;
@@ -144,7 +149,7 @@ impl Client {
     }
 }
 
-/// The server runs sources' commands, and must not find one that a confined command has planted.
+/// A server that runs sources' commands cannot serve a sandbox that may write to its `PATH`, as a project's venv is.
 fn search_path_outside_work(directory: &Path) -> Option<OsString> {
     let is_project = !std::env::home_dir().is_some_and(|home| home.starts_with(directory));
     let is_safe = |folder: &PathBuf| {

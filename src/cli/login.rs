@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use super::Context;
 use super::client::{Client, item};
 use crate::admin::{self, Begun};
+use crate::credential::LONGEST_LOGIN;
 use crate::net::Acceptor;
 use crate::settings::Limits;
 use crate::text::inert;
@@ -35,7 +36,9 @@ pub async fn run(context: &Context, Options { connection, device, port }: Option
     let socket = (!device).then(|| Acceptor::bind((Ipv4Addr::LOCALHOST, port.unwrap_or(0)).into())).transpose()?;
     let address = socket.as_ref().map(|socket| socket.local_addr()).transpose()?;
     let redirect_uri = address.map(|address| format!("http://{address}/callback"));
-    let client = Client::new(context).await?;
+    // Without a server, the wait for a person would lock every other command out of the home.
+    let home = context.home()?;
+    let client = Client::with_server(&home)?;
     let begun = client.post("/logins", json!({ "connection": connection, "redirectUri": redirect_uri })).await?;
     let Begun { id, invitation } = serde_json::from_value(begun)?;
 
@@ -52,6 +55,12 @@ pub async fn run(context: &Context, Options { connection, device, port }: Option
         }
     };
     let answer = client.post(&item("/logins", &id), json!({ "callback": callback })).await?;
+    client.leave(&home)?;
+    if answer.get("refreshes") == Some(&false.into()) {
+        eprintln!(
+            "The server gave no refresh token, so this lasts only as long as its access token. Many give one for the scope offline_access."
+        );
+    }
     context.print(&answer, || format!("Signed {connection} in.\n"))
 }
 
@@ -84,5 +93,5 @@ async fn callback(socket: std::net::TcpListener, state: String) -> Result<String
         false => (StatusCode::BAD_REQUEST, "This address does not belong to the sign-in that Keyward waits for.\n"),
     });
     tokio::spawn(admin::serve(socket, None, Router::new().route("/callback", page), Limits::default()));
-    queries.recv().await.context("the browser never came back")
+    tokio::time::timeout(LONGEST_LOGIN.0, queries.recv()).await.ok().flatten().context("the browser never came back")
 }

@@ -103,7 +103,7 @@ pub async fn run(context: &Context, options: Options) -> Result<()> {
     for note in repositories.iter().flat_map(Repositories::disarm) {
         eprintln!("keyward: {}", inert(&note));
     }
-    summary::greet(&home, &grant.additions, &grant.shadowed);
+    summary::greet(&home, &grant.additions, &grant.shadowed, &grant.connectors);
     match grant.end(&client).await {
         Ok(refused) => summary::print(&refused),
         Err(error) => eprintln!("keyward: the server is gone: {error:#}"),
@@ -111,9 +111,7 @@ pub async fn run(context: &Context, options: Options) -> Result<()> {
     if let Some(mut relays) = relays {
         relays.shutdown().await;
     }
-    if let Some((_, visit)) = client.local.filter(|(running, _)| running.is_temporary) {
-        visit.end(&home)?;
-    }
+    client.leave(&home)?;
     drop((cell, agent));
     ending.imitate()
 }
@@ -158,8 +156,7 @@ fn plan(
         .concat(),
         home: home.root(),
         guard: settings.upstream.ca_files.iter().map(|file| home.root().join(file)).collect(),
-        secret_files: &grant.secret_files,
-        command_files: &grant.command_files,
+        sources: &grant.source_paths,
         replace: ssh::config(agent)?,
         certs: &grant.certs,
         program,

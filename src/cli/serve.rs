@@ -22,8 +22,6 @@ use crate::net::{Acceptor, Dialer, tls};
 use crate::proxy::Proxy;
 use crate::settings::{AuditOutput, Settings};
 
-const LAST_REFRESH: std::time::Duration = std::time::Duration::from_secs(10);
-
 #[derive(Args)]
 pub struct Options {
     /// For `keyward run`: listen on free ports, and end once no command needs the server.
@@ -129,7 +127,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     proxy.stop();
     audit.flush();
     // The answer to a refresh may hold the only copy of the next refresh token.
-    let _ = tokio::time::timeout(LAST_REFRESH, app.vault.grants.settled()).await;
+    app.vault.grants.settled().await;
     outcome.and(app.usage.save().await)
 }
 

@@ -1,5 +1,7 @@
 //! `keyward ssh-agent` and `keyward ssh-proxy`: SSH's two ways into the proxy. Neither holds a key.
 
+use std::io::ErrorKind;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -83,6 +85,10 @@ impl Door {
 
 pub async fn agent(socket: &Path) -> Result<()> {
     let door = Door::from_environment()?;
+    let is_socket = socket.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+    if is_socket && UnixStream::connect(socket).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
+        std::fs::remove_file(socket)?;
+    }
     // Whoever can connect can sign.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o177));
     door.serve_agent(UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?)

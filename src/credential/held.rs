@@ -3,15 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::{Instant, timeout_at};
+
 use super::fault::{Cause, Fault};
 use super::kept::Kept;
-use super::mint::Minting;
+use super::mint::{self, Minting};
 use super::outside::Way;
 use super::{Given, Secret, Vault, oauth};
 use crate::policy::{Attach, Auth, Delivery, Minter, Permit, Route, Subject};
 use crate::refusal::{Code, Refusal};
 
 const TOKEN_PATIENCE: Duration = Duration::from_secs(15);
+/// While the old token lasts. It is worth a short wait, because some servers revoke that token as they renew it.
+const RENEWAL_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Held<'a> {
     pub(super) subject: &'a Subject,
@@ -70,7 +74,11 @@ impl Vault {
                 _ if subject.delivery == Delivery::SshAgent => secret.ssh_key().map(drop),
                 Some(Auth::SigV4(_)) => secret.aws_signer().map(drop),
                 Some(Auth::Mtls) => secret.certificate().map(drop),
-                _ => minter.and_then(|minter| secret.token_of(minter).fault()).map_or(Ok(()), Err),
+                _ => minter.map_or(Ok(()), |minter| {
+                    let kept = secret.token_of(minter);
+                    kept.fault()
+                        .map_or_else(|| kept.latest().map_or_else(|| mint::check(minter, &secret), |_| Ok(())), Err)
+                }),
             }
         };
         subject.secret.as_ref().and(subject.routes().map(Some).chain([None]).try_for_each(check).err())
@@ -84,9 +92,13 @@ impl Vault {
         kept: &Arc<Kept>,
     ) -> Result<Arc<Secret>, Fault> {
         let name = subject.secret.clone().unwrap_or_default();
-        let minting = Minting { vault: self.clone(), name, secret, way: Way::of(subject) };
+        let minting = Minting { vault: self.clone(), name, secret, way: Way::of(subject), earlier: kept.latest() };
         let renewal = kept.clone().renew(&self.outside.runtime, minting.run(minter.clone()));
-        tokio::time::timeout(TOKEN_PATIENCE, renewal).await.unwrap_or_else(|_| {
+        let deadline = match kept.unexpired() {
+            Some(_) => kept.fetching_since().unwrap_or_else(Instant::now) + RENEWAL_PATIENCE,
+            None => Instant::now() + TOKEN_PATIENCE,
+        };
+        timeout_at(deadline, renewal).await.unwrap_or_else(|_| {
             kept.unexpired()
                 .ok_or_else(|| Fault::new(Cause::Outage, "yields no token: its endpoint did not answer in time"))
         })

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use tokio::runtime::Handle;
+use tokio::time::Instant;
 
 use super::Secret;
 use super::fault::{Cause, Fault};
@@ -11,6 +12,8 @@ use crate::clock;
 
 const LONGEST_PAUSE: i64 = 30_000;
 const MINUTE: i64 = 60_000;
+/// Every token that may still work is scrubbed, which costs more for each.
+const MOST_LIVE_TOKENS: usize = 16;
 
 type Outcome = Result<Arc<Secret>, Fault>;
 
@@ -36,6 +39,7 @@ struct State {
     renew_at: i64,
     expires_at: i64,
     fetches: u64,
+    fetching_since: Option<Instant>,
     /// In a row.
     failures: u32,
     /// Values in a row that an origin has rejected, and whether this is one of them.
@@ -81,6 +85,10 @@ impl Kept {
         state.value.clone().filter(|_| clock::now() < state.expires_at)
     }
 
+    pub fn fetching_since(&self) -> Option<Instant> {
+        self.state.read().fetching_since
+    }
+
     pub fn fault(&self) -> Option<Fault> {
         self.state.read().fault.clone()
     }
@@ -94,15 +102,20 @@ impl Kept {
         let fetches = self.state.read().fetches;
         let flight = self.flight.clone().lock_owned().await;
         if self.state.read().fetches == fetches && self.current().is_none() {
+            self.state.write().fetching_since = Some(Instant::now());
             let kept = self.clone();
-            let _ = runtime.spawn(async move { drop((kept.settle(fetch.await), flight)) }).await;
+            let fetching = runtime.spawn(async move {
+                kept.settle(fetch.await);
+                drop(flight);
+            });
+            let _ = fetching.await;
         }
         self.state.read().outcome(clock::now())
     }
 
     fn settle(&self, fetched: Result<Fetched, Fault>) {
         let (state, now) = (&mut *self.state.write(), clock::now());
-        state.fetches += 1;
+        (state.fetches, state.fetching_since) = (state.fetches + 1, None);
         match fetched {
             Ok(Fetched { value, renew_at, expires_at }) => {
                 let (fetches, rejections) = (state.fetches, if state.is_rejected { state.rejections } else { 0 });
@@ -126,6 +139,9 @@ impl Kept {
     pub fn reject(&self, value: &Arc<Secret>) {
         let state = &mut *self.state.write();
         if state.is_rejected || !state.value.as_ref().is_some_and(|own| Arc::ptr_eq(own, value)) {
+            return;
+        }
+        if value.live_tokens(clock::now()).count() >= MOST_LIVE_TOKENS {
             return;
         }
         let earlier = if clock::now() - state.fetched_at < MINUTE { state.rejections } else { 0 };

@@ -15,14 +15,15 @@ use super::oauth::{self, *};
 use super::outside::{Answer, Way, post_json};
 use super::{Value, Vault};
 use crate::clock;
+use crate::config::Span;
 use crate::crypto::{random, sha256};
 use crate::net::{HostPattern, Scheme, Url};
 use crate::policy::{ClientAuth, Grant, Minter, OAuth2, Subject};
 use crate::text::excerpt;
 
 const DEVICE_GRANT: &str = "urn:ietf:params:oauth:grant-type:device_code";
-const LONGEST: i64 = 30 * 60_000;
-/// The device flow's usual pause in seconds, and what each `slow_down` adds to it.
+pub const LONGEST: Span = Span::seconds(30 * 60);
+/// The device flow's usual pause in seconds, and what each `slow_down` or failure adds to it.
 const POLL_STEP: i64 = 5;
 
 /// One that has begun. Its errors go on from "cannot sign in:".
@@ -110,7 +111,7 @@ impl Login {
             Some(redirect_uri) => by_browser(&start, &client, fields, redirect_uri, found)?,
             None => by_device(&start, client.post(&vault.outside, (&start, &way), &fields).await)?,
         };
-        let expires_at = clock::now() + life.min(LONGEST);
+        let expires_at = clock::now() + life.min(LONGEST.millis());
         Ok((Self { subject, expires_at, vault, client, is_registered, token_url, resource, flow }, invitation))
     }
 
@@ -156,11 +157,12 @@ impl Login {
     async fn poll(&self, code: &str, mut pause: i64) -> Result<Answer, String> {
         while clock::now() + pause * 1000 < self.expires_at {
             tokio::time::sleep(Duration::from_secs(pause.unsigned_abs())).await;
-            let answer = self.ask_for_token(DEVICE_GRANT, &[("device_code", code)]).await?;
-            match answer.error() {
-                Some("authorization_pending") => {}
-                Some("slow_down") => pause += POLL_STEP,
-                _ => return Ok(answer),
+            match self.ask_for_token(DEVICE_GRANT, &[("device_code", code)]).await {
+                Ok(answer) if answer.error() == Some("authorization_pending") => {}
+                Ok(answer) if answer.error() != Some("slow_down") && !answer.status.is_server_error() => {
+                    return Ok(answer);
+                }
+                _ => pause += POLL_STEP,
             }
         }
         Err("the code has expired".into())
@@ -232,7 +234,7 @@ fn by_browser(start: &Url, client: &Client, fields: Vec<(&str, &str)>, redirect_
         .finish();
     let url = format!("{start}{}{query}", if start.path.query().is_some() { '&' } else { '?' });
     let invitation = Invitation { url, user_code: None, state: Some(state.clone()) };
-    Ok((Flow::Browser { state, verifier, redirect_uri, found }, invitation, LONGEST))
+    Ok((Flow::Browser { state, verifier, redirect_uri, found }, invitation, LONGEST.millis()))
 }
 
 fn by_device(start: &Url, answer: Result<Answer, String>) -> Started {
@@ -248,7 +250,7 @@ fn by_device(start: &Url, answer: Result<Answer, String>) -> Started {
     Ok((
         Flow::Device { code: code.into(), pause: answer.seconds("interval").unwrap_or(POLL_STEP) },
         Invitation { url, user_code: Some(excerpt(user_code, 64)), state: None },
-        answer.seconds("expires_in").map_or(LONGEST, |seconds| seconds * 1000),
+        answer.seconds("expires_in").map_or(LONGEST.millis(), |seconds| seconds * 1000),
     ))
 }
 

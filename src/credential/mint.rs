@@ -11,7 +11,7 @@ use super::fault::{Cause, Fault};
 use super::kept::Fetched;
 use super::oauth::{self, ACCESS_TOKEN, Client, REFRESH_TOKEN, RESOURCE, TOKEN_URL};
 use super::outside::{Answer, Way, post_form, post_json};
-use super::{Details, Secret, Value, Vault, rsa};
+use super::{Secret, Vault, rsa};
 use crate::clock;
 use crate::net::Url;
 use crate::policy::{ClientAuth, Gcp, GithubApp, Minter, OAuth2};
@@ -29,6 +29,8 @@ pub struct Minting {
     pub name: Arc<str>,
     pub secret: Arc<Secret>,
     pub way: Way,
+    /// The token that this one follows.
+    pub earlier: Option<Arc<Secret>>,
 }
 
 /// With its life in seconds.
@@ -51,6 +53,24 @@ enum GoogleKey {
     },
 }
 
+impl GoogleKey {
+    fn of(secret: &Secret) -> Result<Self, Fault> {
+        // serde's own words would quote the key.
+        let key = serde_json::from_str(secret.value.text().trim_start_matches('\u{feff}'));
+        key.map_err(|_| Fault::of_value("is not the JSON of a Google service account or authorized user"))
+    }
+}
+
+/// Whether the secret is of the kind that this form trades.
+pub fn check(minter: &Minter, secret: &Secret) -> Result<(), Fault> {
+    match minter {
+        Minter::OAuth2(_) if secret.variable(ACCESS_TOKEN).is_some() => Ok(()),
+        Minter::OAuth2(form) => Client::of(form, secret).map(drop),
+        Minter::GithubApp(_) => rsa::signer(secret.single()?).map(drop),
+        Minter::Gcp(_) => GoogleKey::of(secret).map(drop),
+    }
+}
+
 impl Minting {
     pub async fn run(self, minter: Arc<Minter>) -> Result<Fetched, Fault> {
         let asked_at = clock::now();
@@ -63,7 +83,7 @@ impl Minting {
             minted.inspect_err(|fault| tracing::warn!("the secret {} {}", self.name, fault.why))?;
         let life = life.unwrap_or(USUAL_LIFE) * 1000;
         Ok(Fetched {
-            value: Secret::new(Value::One(token.into()), Details::default(), self.secret.version, asked_at),
+            value: Secret::token(token, self.secret.version, (asked_at, asked_at + life), self.earlier.as_deref()),
             renew_at: asked_at + life - RENEWED_WITHIN.min(life / 2),
             expires_at: asked_at + life,
         })
@@ -128,9 +148,7 @@ impl Minting {
     }
 
     async fn google(&self, form: &Gcp) -> Result<Token, Fault> {
-        // serde's own words would quote the key.
-        let key = serde_json::from_str(self.secret.value.text().trim_start_matches('\u{feff}'));
-        match key.map_err(|_| Fault::of_value("is not the JSON of a Google service account or authorized user"))? {
+        match GoogleKey::of(&self.secret)? {
             GoogleKey::AuthorizedUser { client_id, client_secret, refresh_token, token_uri } => {
                 let client = Client { id: client_id, secret: Some(client_secret), auth: ClientAuth::Post };
                 let url = parse_url(token_uri.as_deref().unwrap_or(GOOGLE_TOKEN_URL))?;

@@ -14,7 +14,6 @@ use tokio::sync::OnceCell;
 
 use crate::net::{AddrRange, Destination, Dialer, Url, send_once, tls};
 use crate::policy::Subject;
-use crate::refusal::Refusal;
 use crate::settings::Settings;
 
 const LONGEST_ANSWER: usize = 2 << 20;
@@ -96,7 +95,8 @@ impl Outside {
                     .await
                     .map(|(io, _)| io),
             };
-            let response = send_once(io.map_err(unreachable)?, &url.origin, request).await;
+            let response =
+                send_once(io.map_err(|refusal| format!("was not called ({refusal})"))?, &url.origin, request).await;
             let (head, body) = response.map_err(|_| "did not answer in HTTP")?.into_parts();
             // An MCP server may answer with a stream that never ends.
             let json = if crate::inspect::declares(&head.headers, "text/event-stream") {
@@ -117,10 +117,4 @@ impl Outside {
         };
         self.dialer.get_or_try_init(make).await
     }
-}
-
-fn unreachable(refusal: Refusal) -> String {
-    let text = refusal.to_string();
-    let without_advice = text.rsplit_once(". ").map_or(&*text, |(fact, _)| fact);
-    without_advice.split_once(' ').map_or(without_advice, |(_origin, rest)| rest).into()
 }

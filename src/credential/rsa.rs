@@ -26,12 +26,15 @@ pub fn sign(key: &RsaKeyPair, padding: &'static dyn RsaEncoding, message: &[u8])
     key.sign(padding, &SystemRandom::new(), message, &mut signature).ok().map(|()| signature)
 }
 
+pub fn signer(pem: &str) -> Result<RsaKeyPair, Fault> {
+    from_pem(pem).ok_or_else(|| Fault::of_value("holds no RSA private key in PEM, without a passphrase"))
+}
+
 pub fn jwt(pem: &str, key_id: Option<&str>, claims: &Value) -> Result<String, Fault> {
     let header =
         key_id.map_or(json!({ "alg": "RS256", "typ": "JWT" }), |id| json!({ "alg": "RS256", "typ": "JWT", "kid": id }));
     let signed = [&header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-    let signature = from_pem(pem).and_then(|key| sign(&key, &RSA_PKCS1_SHA256, signed.as_bytes()));
     let signature =
-        signature.ok_or_else(|| Fault::of_value("holds no RSA private key in PEM, without a passphrase"))?;
+        sign(&signer(pem)?, &RSA_PKCS1_SHA256, signed.as_bytes()).ok_or_else(|| Fault::of_value("cannot sign"))?;
     Ok(format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature)))
 }

@@ -62,15 +62,20 @@ impl Value {
                 file.assignments.iter().map(|line| (line.name.to_owned(), line.value().into())).collect()
             }
             Format::Json => {
-                let json = crate::inspect::json::parse(text.as_bytes()).ok();
-                let fields = json.as_ref().and_then(|json| json.as_object()).ok_or("is no JSON object")?;
+                let json = crate::inspect::json::parse(text.as_bytes());
+                let json = json.map_err(|error| format!("is no JSON object (line {})", error.inner().line()))?;
+                let fields = json.as_object().ok_or("is no JSON object")?;
                 let set = fields.iter().filter(|(_, value)| !value.is_null());
                 set.map(|(name, value)| (name.clone(), value.as_str().map_or(value.to_string(), String::from).into()))
                     .collect()
             }
         };
         variables.retain(|name, value| Self::is_variable_name(name) && !value.expose_secret().trim().is_empty());
-        if variables.is_empty() { Err("gave no variable".into()) } else { Ok(Self::Bundle(variables)) }
+        if variables.is_empty() {
+            Err("gave no variable with a value, and a name of letters, digits and `_`".into())
+        } else {
+            Ok(Self::Bundle(variables))
+        }
     }
 
     pub fn is_variable_name(name: &str) -> bool {
@@ -134,6 +139,8 @@ pub struct Secret {
     pub details: Details,
     pub version: i64,
     pub updated_at: i64,
+    /// For a token: it and those before it that may still work, each with its end. An origin can echo any of them.
+    lineage: Vec<(SecretString, i64)>,
     made: Made,
 }
 
@@ -152,7 +159,21 @@ struct Made {
 
 impl Secret {
     pub(super) fn new(value: Value, details: Details, version: i64, updated_at: i64) -> Arc<Self> {
-        Arc::new(Self { value, details, version, updated_at, made: Made::default() })
+        Arc::new(Self { value, details, version, updated_at, lineage: Vec::new(), made: Made::default() })
+    }
+
+    pub(super) fn token(token: String, version: i64, (now, end): (i64, i64), earlier: Option<&Self>) -> Arc<Self> {
+        let earlier = earlier
+            .into_iter()
+            .flat_map(|earlier| earlier.live_tokens(now))
+            .filter(|(own, _)| own.expose_secret() != token);
+        let lineage = earlier.cloned().chain([(token.as_str().into(), end)]).collect();
+        let (value, details) = (Value::One(token.into()), Details::default());
+        Arc::new(Self { value, details, version, updated_at: now, lineage, made: Made::default() })
+    }
+
+    pub(super) fn live_tokens(&self, now: i64) -> impl Iterator<Item = &(SecretString, i64)> {
+        self.lineage.iter().filter(move |(_, end)| now < *end)
     }
 
     /// The error goes on from the source's name.
@@ -225,14 +246,17 @@ impl Secret {
     /// Finds the `values` that were sent, and the `carriers` that they were sent in.
     pub(super) fn scrubber(&self, values: &[&str], mut carriers: Vec<String>) -> Arc<Scrubber> {
         let longest = values.iter().copied().max_by_key(|value| value.len()).unwrap_or_default();
+        let make = |carriers: &[String]| {
+            let earlier = self.lineage.iter().rev().skip(1).map(|(token, _)| token.expose_secret().to_owned());
+            Arc::new(Scrubber::new(longest, &Vec::from_iter(carriers.iter().cloned().chain(earlier))))
+        };
         if carriers.is_empty() && !self.value.is_bundle() {
-            return self.made.plain_scrubber.get_or_init(|| Arc::new(Scrubber::new(longest, &[]))).clone();
+            return self.made.plain_scrubber.get_or_init(|| make(&[])).clone();
         }
         let is_long = |value: &&&str| self.value.is_bundle() && value.len() >= crate::scrub::SHORTEST_SCRUBBED;
         carriers.extend(values.iter().filter(is_long).map(|value| value.to_string()));
         let cache = self.made.other_scrubbers.get_or_init(|| Cache::new(CACHED_SCRUBBERS));
-        let Ok(scrubber) =
-            cache.get_or_insert_with(&carriers, || Ok::<_, Infallible>(Arc::new(Scrubber::new(longest, &carriers))));
+        let Ok(scrubber) = cache.get_or_insert_with(&carriers, || Ok::<_, Infallible>(make(&carriers)));
         scrubber
     }
 }

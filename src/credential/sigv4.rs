@@ -24,7 +24,6 @@ const TOKEN: HeaderName = HeaderName::from_static("x-amz-security-token");
 const PAYLOAD: HeaderName = HeaderName::from_static("x-amz-content-sha256");
 const EMPTY_HASH: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
 const SEGMENTS: &AsciiSet = &URL_ESCAPED.remove(b'/');
-const SEGMENTS_AS_SENT: &AsciiSet = &SEGMENTS.remove(b'%');
 const CACHED_KEYS: usize = 64;
 
 /// What a signature covers, less the headers.
@@ -89,10 +88,13 @@ impl<'a> Request<'a> {
         ["s3", "s3express", "s3-object-lambda", "s3-outposts"].contains(&self.service)
     }
 
-    /// S3 takes a path as it is. Other services merge its slashes, and escape it a second time.
+    /// S3 escapes each segment afresh. Other services merge its slashes, and escape it a second time.
     fn write_target(&self, text: &mut String) {
         if self.is_s3() {
-            text.extend(percent_encode(self.path.as_bytes(), SEGMENTS_AS_SENT));
+            for segment in self.path.split('/').skip(1) {
+                text.push('/');
+                text.extend(percent_encode(&Cow::from(percent_decode_str(segment)), URL_ESCAPED));
+            }
         } else {
             let parts = self.path.split_inclusive('/').enumerate().filter(|(at, part)| *at == 0 || *part != "/");
             text.extend(parts.flat_map(|(_, part)| percent_encode(part.as_bytes(), SEGMENTS)));
@@ -112,7 +114,7 @@ impl<'a> Request<'a> {
 }
 
 /// The region and service in `AWS4-HMAC-SHA256 Credential=KEY/DATE/REGION/SERVICE/aws4_request, ...`.
-fn scope(signature: &str) -> Option<(&str, &str)> {
+pub fn scope(signature: &str) -> Option<(&str, &str)> {
     let credential =
         signature.strip_prefix(ALGORITHM)?.split(',').find_map(|part| part.trim().strip_prefix("Credential="))?;
     let mut parts = credential.strip_suffix("/aws4_request")?.rsplit('/');

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use percent_encoding::utf8_percent_encode;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value as Json;
@@ -19,6 +20,7 @@ use crate::policy::{Place, Source, Sources, VaultPath, locate};
 use crate::scrub::URL_ESCAPED;
 
 const LONGEST_VALUE: usize = 1 << 20;
+const LAST_WORDS: std::time::Duration = std::time::Duration::from_millis(200);
 
 /// The error goes on from the source's name.
 type Read = Result<Zeroizing<String>, String>;
@@ -92,11 +94,8 @@ impl Vault {
     }
 
     async fn read_vault(&self, vault: &VaultPath) -> Read {
-        let mut segments: Vec<_> = vault.path.trim().split('/').filter(|segment| !segment.is_empty()).collect();
-        if !segments.iter().skip(1).rev().skip(1).any(|segment| *segment == "data") {
-            segments.insert(segments.len().min(1), "data");
-        }
-        let path: String = segments.iter().map(|part| format!("/{}", utf8_percent_encode(part, URL_ESCAPED))).collect();
+        let path: String =
+            vault.segments().map(|part| format!("/{}", utf8_percent_encode(part, URL_ESCAPED))).collect();
         let (mut head, body) = get();
         head = head.header("x-vault-token", self.vault_token(vault).await?.trim_start_matches('\u{feff}').trim());
         if let Some(namespace) = &vault.namespace {
@@ -104,7 +103,8 @@ impl Vault {
         }
         let answer = self.outside.call(&vault.url.join(&format!("/v1{path}"))?, &Way::Configured, (head, body)).await?;
         if !answer.status.is_success() {
-            return Err(format!("answered {}", answer.status));
+            let hint = if answer.status == http::StatusCode::NOT_FOUND { ", or is not in KV version 2" } else { "" };
+            return Err(format!("answered {}{hint}", answer.status));
         }
         let fields = answer.json.pointer("/data/data").filter(|fields| fields.is_object());
         let fields = fields.ok_or("is no secret of KV version 2")?;
@@ -132,16 +132,22 @@ async fn read_file(path: &Path) -> Read {
     if !tokio::fs::metadata(path).await.map_err(unreadable)?.is_file() {
         return Err("is no regular file".into());
     }
-    read_text(tokio::fs::File::open(path).await.map_err(unreadable)?).await
+    read_text(tokio::fs::File::open(path).await.map_err(unreadable)?, std::future::pending::<()>()).await
 }
 
 fn unreadable(error: std::io::Error) -> String {
     format!("cannot be read ({})", error.kind())
 }
 
-async fn read_text(from: impl AsyncRead + Unpin) -> Read {
-    let mut bytes = Zeroizing::new(Vec::new());
-    if from.take(LONGEST_VALUE as u64 + 1).read_to_end(&mut bytes).await.map_err(unreadable)? > LONGEST_VALUE {
+/// Stops at the end, or once `done` has ended.
+async fn read_text(from: impl AsyncRead + Unpin, done: impl Future) -> Read {
+    let (mut from, mut bytes) = (from.take(LONGEST_VALUE as u64 + 1), Zeroizing::new(Vec::new()));
+    tokio::select! {
+        biased;
+        read = from.read_to_end(&mut bytes) => drop(read.map_err(unreadable)?),
+        _ = done => {}
+    }
+    if bytes.len() > LONGEST_VALUE {
         return Err("gave more than 1 MiB".into());
     }
     Ok(Zeroizing::new(str::from_utf8(&bytes).map_err(|_| "gave what is not UTF-8")?.into()))
@@ -150,14 +156,17 @@ async fn read_text(from: impl AsyncRead + Unpin) -> Read {
 async fn run(home: &Path, program: &Path, arguments: &[String]) -> Read {
     let is_searched_for = program.components().count() == 1;
     let mut command = std::process::Command::new(if is_searched_for { program.into() } else { locate(home, program) });
-    command.args(arguments).current_dir(home).process_group(0);
+    let expanded = |word: &String| if word.starts_with("~/") { locate(home, word.as_ref()) } else { word.into() };
+    command.args(arguments.iter().map(expanded)).current_dir(home).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"KEYWARD_")) {
         command.env_remove(name);
     }
     let started = tokio::process::Command::from(command).spawn();
     let mut running = Running(started.map_err(|error| format!("cannot be started ({})", error.kind()))?);
-    let text = read_text(running.0.stdout.take().ok_or("has no output")?).await?;
+    let output = running.0.stdout.take().ok_or("has no output")?;
+    // A daemon that it has started may hold the pipe open.
+    let text = read_text(output, running.0.wait().then(|_| tokio::time::sleep(LAST_WORDS))).await?;
     let status = running.0.wait().await.map_err(unreadable)?;
     if status.success() { Ok(text) } else { Err(format!("failed ({status})")) }
 }

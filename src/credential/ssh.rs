@@ -107,10 +107,15 @@ enum Pair {
 impl Key {
     /// The error goes on from "the secret NAME".
     pub(super) fn parse(text: &str) -> Result<Self, &'static str> {
-        let unknown = "is no private SSH key: Ed25519, ECDSA, or RSA of 2048 bits or more, in OpenSSH's format";
+        let unknown = "is no private SSH key: Ed25519, ECDSA, or RSA of 2048 bits or more, in OpenSSH's format, which `ssh-keygen -p` writes";
+        let locked = "has a passphrase, which `ssh-keygen -p` removes from a copy";
         match PrivateKey::from_openssh(rsa::unfolded(text).as_bytes()) {
-            Ok(key) if key.is_encrypted() => Err("has a passphrase, which `ssh-keygen -p` removes from a copy"),
+            Ok(key) if key.is_encrypted() => Err(locked),
             Ok(key) => Self::from_openssh(&key).ok_or(unknown),
+            Err(_) if text.contains("ENCRYPTED") => Err(locked),
+            Err(_) if ssh_key::PublicKey::from_openssh(text).is_ok() => {
+                Err("is a public key, where the private one is needed")
+            }
             Err(_) => rsa::from_pem(text).and_then(Self::from_rsa).ok_or(unknown),
         }
     }

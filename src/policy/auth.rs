@@ -70,6 +70,15 @@ impl Auth {
         matches!(self, Self::Minted(_) | Self::SigV4(_) | Self::Mtls)
     }
 
+    /// In words: the variables that this form needs, if it always takes a bundle.
+    pub(super) fn bundle(&self) -> Option<&'static str> {
+        match self {
+            Self::SigV4(_) => Some("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"),
+            Self::Mtls => Some("CERT and KEY"),
+            _ => matches!(**self.minter()?, Minter::OAuth2(_)).then_some("CLIENT_ID and CLIENT_SECRET"),
+        }
+    }
+
     pub fn minter(&self) -> Option<&Arc<Minter>> {
         if let Self::Minted(minter) = self { Some(minter) } else { None }
     }

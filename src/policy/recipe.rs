@@ -157,6 +157,11 @@ impl Recipe {
         let (own, id, vars) = (&self.own, self.own.name.get_ref(), &self.vars()?);
         let delivery = self.get(|table| &table.delivery).copied().unwrap_or_default();
         let hosts = self.hosts(vars, delivery)?;
+        if hosts.is_empty() && self.connector.iter().chain([own]).any(|entry| entry.table.has_rules()) {
+            return Err(own.problem(
+                "without hosts there is no request for `rules` or `default` to judge; a `gate` asks a person",
+            ));
+        }
         let is_plain = self.connector.is_some()
             && !own.table.has_rules()
             && own.table.unprotect.is_none()

@@ -44,6 +44,7 @@ pub enum Place {
 #[serde(deny_unknown_fields)]
 pub struct VaultPath {
     pub url: Url,
+    pub mount: Option<String>,
     pub path: String,
     pub field: Option<String>,
     pub token: Option<Variable>,
@@ -82,7 +83,7 @@ impl TryFrom<Written> for Source {
             }
             (Some(variable), None, None, None) => Place::Env(variable),
             (None, Some(path), None, None) => Place::File(path),
-            (None, None, Some([line]), None) if line.split('/').next().is_some_and(|start| start.contains(' ')) => {
+            (None, None, Some([line]), None) if line.contains(' ') && !Path::new(line).is_file() => {
                 return Err("no shell reads a command, so write it word by word: [\"op\", \"read\", \"...\"]");
             }
             (None, None, Some([program, arguments @ ..]), None) => {
@@ -107,13 +108,23 @@ impl TryFrom<Written> for Source {
 
 impl VaultPath {
     fn check(&self) -> Result<(), &'static str> {
-        if !self.path.trim_matches('/').contains('/') {
+        if self.mount.is_none() && !self.path.trim_matches('/').contains('/') {
             Err("`path` starts with the mount, as in \"secret/billing\"")
         } else if self.token.is_some() && self.token_file.is_some() {
             Err("write `token` or `token_file`, not both")
         } else {
             Ok(())
         }
+    }
+
+    /// Below `/v1/`.
+    pub fn segments(&self) -> impl Iterator<Item = &str> {
+        let path = self.path.trim().trim_start_matches('/');
+        let (mount, path) = self.mount.as_deref().map(|mount| (mount, path)).unwrap_or_else(|| {
+            let (mount, path) = path.split_once('/').unwrap_or_default();
+            (mount, path.strip_prefix("data/").unwrap_or(path))
+        });
+        [mount, "data", path].into_iter().flat_map(|part| part.split('/')).filter(|segment| !segment.is_empty())
     }
 
     pub fn token_name(&self) -> &str {

@@ -127,7 +127,12 @@ impl Subject {
                 None => "mend that source".into(),
             },
             (None, Some(variable)) => format!("set {variable} for `keyward run`"),
-            (None, None) => format!("run `keyward secret set {name}`"),
+            (None, None) => match self.routes().find_map(|route| route.auth.bundle()) {
+                Some(variables) => {
+                    format!("run `keyward secret import FILE --bundle {name}`, with {variables} in that file")
+                }
+                None => format!("run `keyward secret set {name}`"),
+            },
         }
     }
 

@@ -91,7 +91,9 @@ fn may_be_json(kind: &str) -> bool {
 }
 
 fn coding(headers: &HeaderMap) -> Result<Option<Coding>, Refusal> {
-    let mut names = headers::tokens(headers, &CONTENT_ENCODING).filter(|name| !name.eq_ignore_ascii_case("identity"));
+    // Some S3 servers keep an upload's `aws-chunked` label, and return it with the plain object.
+    let is_plain = |name: &&str| ["identity", "aws-chunked"].iter().any(|plain| name.eq_ignore_ascii_case(plain));
+    let mut names = headers::tokens(headers, &CONTENT_ENCODING).filter(|name| !is_plain(name));
     match (names.next().map(Coding::named), names.next()) {
         (None, _) => Ok(None),
         (Some(Some(coding)), None) => Ok(Some(coding)),

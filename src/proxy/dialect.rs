@@ -8,12 +8,16 @@ use maud::html;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::json;
 
+use crate::credential::sigv4;
 use crate::inspect::git::Push;
 use crate::inspect::mcp::Waiting;
 use crate::inspect::{declares, params};
 use crate::refusal::{Code, Refusal};
 
 const GRPC_ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+/// The services that answer in XML, as do all that are sent a form.
+const AWS_XML: [&str; 7] = ["s3", "s3express", "s3-object-lambda", "s3-outposts", "route53", "cloudfront", "ec2"];
 
 /// What the body has shown a client to be.
 pub enum Dialect {
@@ -29,7 +33,10 @@ pub fn translate(response: &mut Response<Bytes>, refusal: &Refusal, head: &Parts
     };
     let is_git =
         (head.uri.path().ends_with("/info/refs") && asks_for_refs()) || declares(&head.headers, "application/x-git-");
-    let is_aws = head.headers.get(AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(b"AWS4-"));
+    let signature = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let (is_aws, is_form) = (signature.starts_with("AWS4-"), declares(&head.headers, crate::inspect::URL_ENCODED));
+    let is_xml_service = sigv4::scope(signature).is_none_or(|(_, service)| AWS_XML.contains(&service));
+    let reads_xml = is_form || (is_xml_service && !declares(&head.headers, "x-amz-json"));
     let rejection =
         dialect.and_then(|dialect| if let Dialect::Push(push) = dialect { push.rejection(&message) } else { None });
     let (status, kind, body) = match (rejection, dialect) {
@@ -47,7 +54,7 @@ pub fn translate(response: &mut Response<Bytes>, refusal: &Refusal, head: &Parts
                 .extend(encoded.ok().map(|text| (http::HeaderName::from_static("grpc-message"), text)));
             (StatusCode::OK, "application/grpc", Vec::new())
         }
-        _ if is_aws && declares(&head.headers, "json") => (
+        _ if is_aws && !reads_xml => (
             status,
             "application/x-amz-json-1.1",
             json!({ "__type": code.name(), "message": message }).to_string().into(),
@@ -55,7 +62,7 @@ pub fn translate(response: &mut Response<Bytes>, refusal: &Refusal, head: &Parts
         _ if is_aws => {
             let error = html! { Error { Code { (code.name()) } Message { (message) } } };
             // Services that take forms put it one level down.
-            let whole = if declares(&head.headers, crate::inspect::URL_ENCODED) {
+            let whole = if is_form {
                 html! { ErrorResponse { (error) } }
             } else {
                 error

@@ -45,7 +45,9 @@ pub async fn send(
         }
         match connection.send(request).await {
             Ok(response) => {
-                credential.filter(|_| response.status() == StatusCode::UNAUTHORIZED).inspect(|own| own.rejected());
+                if let (Some(credential), StatusCode::UNAUTHORIZED) = (credential, response.status()) {
+                    credential.rejected();
+                }
                 // An origin that ignored the body would take it for the start of the next agent's request.
                 let was_read =
                     [Method::POST, Method::PUT, Method::PATCH].contains(method) && response.status().is_success();

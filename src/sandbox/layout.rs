@@ -1,14 +1,16 @@
 //! What a confined command sees of the file system. All that is not named here is read-only.
 
+mod sources;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub use self::sources::SourcePaths;
 use super::files::{entries, is_dotted, mount_points, subfolders, way_to};
 use super::git::repository_linked_to;
 use super::stores::{credential_stores, host_sockets};
@@ -64,10 +66,7 @@ pub struct Wishes<'a> {
     pub home: &'a Path,
     /// What Keyward trusts, and the command must not change.
     pub guard: Vec<PathBuf>,
-    /// What secrets are read from.
-    pub secret_files: &'a BTreeSet<PathBuf>,
-    /// What the commands that give secrets are made of.
-    pub command_files: &'a BTreeSet<PathBuf>,
+    pub sources: &'a SourcePaths,
     /// A file, if there is one, and other contents for it.
     pub replace: (PathBuf, Vec<u8>),
     pub certs: &'a Path,
@@ -106,13 +105,16 @@ impl Layout {
         repositories.guarded.iter().chain(&wishes.guard).for_each(|path| draft.guard(path));
         draft.hide_stores(user_home, &directory);
         wishes.hide.iter().for_each(|path| draft.hide(path));
-        wishes.command_files.iter().for_each(|path| draft.protect_command(path));
-        wishes.secret_files.iter().try_for_each(|path| draft.hide_secret(path, user_home, wishes.variables))?;
+        draft.protect_sources(wishes.sources, user_home, wishes.variables)?;
         draft.mounts.extend(wishes.replace.0.canonicalize().ok().map(|path| (path, Mount::Masked(wishes.replace.1))));
         draft.hide_keyward(wishes.home, wishes.certs)?;
         draft.mask(wishes.withheld, wishes.variables, user_home, &directory);
         Ok((Self(draft.mounts.into_iter().map(|(path, mount)| (path.into(), mount)).collect()), repositories))
     }
+}
+
+fn search_path(variables: &Variables) -> impl Iterator<Item = PathBuf> {
+    variables.get(std::ffi::OsStr::new("PATH")).into_iter().flat_map(std::env::split_paths)
 }
 
 fn real(path: &Path) -> Result<PathBuf> {
@@ -205,8 +207,8 @@ impl Draft {
 
     /// Programs must still be found where they lie in a private folder, as on NixOS and under version managers.
     fn show_programs(&mut self, program: Option<PathBuf>, variables: &Variables) {
-        let search_path = variables.get(std::ffi::OsStr::new("PATH")).into_iter().flat_map(std::env::split_paths);
-        let programs = search_path.filter(|folder| folder.is_absolute()).chain(std::env::current_exe()).chain(program);
+        let programs =
+            search_path(variables).filter(|folder| folder.is_absolute()).chain(std::env::current_exe()).chain(program);
         for way in programs.map(|path| way_to(&path)) {
             let ends = way.iter().filter(|step| step.is_symlink()).chain(way.last());
             for path in ends.filter(|path| path.symlink_metadata().is_ok()) {
@@ -266,38 +268,6 @@ impl Draft {
                 self.hide(store);
             }
         }
-    }
-
-    /// Keyward runs it unconfined, so a program must stay as it is. Any other file may be where the value is kept.
-    fn protect_command(&mut self, path: &Path) {
-        let is_program = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0);
-        if is_program { self.guard(path) } else { self.hide(path) }
-    }
-
-    /// A mount on a file ends when the host replaces that file, so its folder is hidden where the command can do without.
-    fn hide_secret(&mut self, path: &Path, user_home: Option<&Path>, variables: &Variables) -> Result<()> {
-        let real = path.canonicalize().ok();
-        if real.as_ref().is_some_and(|real| self.asked_for.contains(real)) {
-            return Ok(());
-        }
-        let search_path = variables.get(std::ffi::OsStr::new("PATH")).into_iter().flat_map(std::env::split_paths);
-        let wide = TOO_WIDE.iter().map(|name| user_home.unwrap_or(Path::new("/")).join(name));
-        let needed: Vec<_> = search_path.chain(wide).chain(self.mounts.keys().cloned()).collect();
-        let files = [Some(path), real.as_deref()];
-        for folder in files.iter().filter_map(|file| file.as_ref()?.parent()?.canonicalize().ok()) {
-            let is_needed = *self.at(&folder) == Mount::Writable || needed.iter().any(|path| path.starts_with(&folder));
-            if self.is_visible(&folder) && !is_needed {
-                self.hide(&folder);
-            }
-        }
-        self.hide(path);
-        let nearest = path.ancestors().find_map(|folder| folder.canonicalize().ok()).unwrap_or_default();
-        ensure!(
-            real.is_some() || *self.at(&nearest) != Mount::Writable,
-            "policy reads a secret from {}, which does not exist, and which the command could write",
-            path.display()
-        );
-        Ok(())
     }
 
     /// With whatever its links lead to.

@@ -15,12 +15,13 @@ const STORES_IN_HOME: &str = ".keyward .ssh .gnupg .aws .azure .kube .docker .oc
     .local/share/keyrings .local/share/kwalletd .local/share/fish/fish_history .local/share/atuin \
     .local/share/com.vercel.cli .local/share/opencode/auth.json .wrangler .zhistory .histfile .bash_sessions .zsh_sessions";
 const STORES_IN_CONFIG: &str = "gh hub glab-cli tea git/credentials gcloud doctl op rclone sops stripe netlify .wrangler \
-    github-copilot containers/auth.json helm/registry pypoetry/auth.toml google-chrome chromium BraveSoftware";
+    github-copilot containers/auth.json helm/registry pypoetry/auth.toml 1Password Bitwarden google-chrome chromium BraveSoftware";
 const STORES_OF_SYSTEM: &str = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private /etc/ssh \
     /etc/kubernetes /etc/wireguard /etc/NetworkManager/system-connections /var/lib/docker /var/lib/kubelet";
 /// Each moves one of the stores.
 const STORE_VARIABLES: &str = "KUBECONFIG AWS_SHARED_CREDENTIALS_FILE AWS_WEB_IDENTITY_TOKEN_FILE DOCKER_CONFIG NETRC \
-    GOOGLE_APPLICATION_CREDENTIALS CLOUDSDK_CONFIG GH_CONFIG_DIR GNUPGHOME HISTFILE XAUTHORITY PGPASSFILE PASSWORD_STORE_DIR";
+    GOOGLE_APPLICATION_CREDENTIALS CLOUDSDK_CONFIG GH_CONFIG_DIR GNUPGHOME HISTFILE XAUTHORITY PGPASSFILE PASSWORD_STORE_DIR \
+    SOPS_AGE_KEY_FILE BITWARDENCLI_APPDATA_DIR OP_CONFIG_DIR";
 
 pub fn credential_stores(user_home: Option<&Path>) -> Vec<PathBuf> {
     // HOME need not be the account's own, and root can read everybody's.
@@ -38,7 +39,7 @@ pub fn credential_stores(user_home: Option<&Path>) -> Vec<PathBuf> {
     let moved = STORE_VARIABLES.split_whitespace().filter_map(std::env::var_os);
     (homes.iter().flat_map(|home| under(home.clone(), STORES_IN_HOME)))
         .chain(homes.iter().flat_map(|home| entries(home)).filter(is_history))
-        .chain(configs.flat_map(|config| under(config, STORES_IN_CONFIG)))
+        .chain(configs.flat_map(|config| under(config.clone(), STORES_IN_CONFIG).chain([config.join("Bitwarden CLI")])))
         .chain(under(PathBuf::new(), STORES_OF_SYSTEM).filter(|_| is_root))
         .chain(moved.flat_map(|paths| std::env::split_paths(&paths).collect::<Vec<_>>()))
         .filter(|store| store.exists())

@@ -23,6 +23,9 @@ pub fn is_credential(name: &str, value: &str) -> bool {
     let login = value.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
     let name = name.to_ascii_uppercase();
     (name != "PWD" && name.split(|c: char| !c.is_ascii_alphabetic()).any(marks))
+        // These unlock a password manager.
+        || name == "BW_SESSION"
+        || name.starts_with("OP_SESSION")
         || login.is_some_and(|(login, _)| login.contains(':'))
 }
 

@@ -81,13 +81,13 @@ async fn the_s3_server_accepts_the_sandboxs_keys_only_through_keyward() {
 }
 
 #[tokio::test]
-async fn boto3_uploads_in_parts_and_under_awkward_keys() {
+async fn boto3_uploads_in_parts_and_under_awkward_keys_with_and_without_tls() {
     let seaweed = Seaweed::shared().await;
     // Uploads stream, so the limit on bodies that are held does not bind them.
     let home = seaweed.home(&connection(&ENDPOINTS, "", "")).settings("limits.parked_body = '1MiB'");
     let keyward = home.serve().await;
     let sandbox = with_keys(&keyward, None).await;
-    for (endpoint, form) in ENDPOINTS.into_iter().zip(["hashed"]) {
+    for (endpoint, form) in ENDPOINTS.into_iter().zip(["hashed", "STREAMING-UNSIGNED-PAYLOAD-TRAILER"]) {
         assert_eq!(boto3(&sandbox, endpoint, &format!("uploads sizes-{form}")).await.ok(), form);
         boto3(&sandbox, endpoint, &format!("awkward_keys keys-{form}")).await.ok();
     }
@@ -111,7 +111,7 @@ async fn the_aws_cli_copies_lists_and_removes() {
 async fn with_a_region_and_a_service_the_client_need_not_sign() {
     let seaweed = Seaweed::shared().await;
     let (_keyward, sandbox) = storage(&seaweed, "region = 'eu-west-1', service = 's3'", "").await;
-    for (version, name) in VERSIONS.into_iter().zip(["one(1)", "two%20+%C3%BC"]) {
+    for (version, name) in VERSIONS.into_iter().zip(["one(1)", "two%20+%c3%bc"]) {
         let url = format!("https://s3.test/files/unsigned/{name}");
         sandbox.send(request("PUT", &url).header("content-length", "4").body(full("text")).over(version)).await.ok();
         assert_eq!(sandbox.send(get(&url).over(version)).await.ok().text(), "text");
@@ -173,7 +173,7 @@ async fn boto3_shows_a_refusal_in_each_of_its_protocols() {
     let rules = "rules = [{ action = 'deny', why = 'Tom & Jerry keep <this>' }]";
     let keyward = Keyward::start(origin.addr, &connection(&["api.test"], "", rules)).await;
     let sandbox = with_keys(&keyward, None).await;
-    for task in ["delete welcome", "publish hello", "list_tables"] {
+    for task in ["delete welcome", "publish hello", "list_tables", "invoke report"] {
         let printed = boto3(&sandbox, "https://api.test", task).await.failed();
         assert!(printed.starts_with("An error occurred ("), "{task}: {printed}");
         assert_contains(&printed, "refused by policy");

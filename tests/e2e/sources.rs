@@ -293,23 +293,58 @@ async fn scan_and_check_read_sources_with_and_without_a_server() {
 }
 
 #[tokio::test]
-async fn run_hides_a_sources_files_and_guards_its_program() {
+async fn run_hides_what_sources_read_and_what_unlocks_them() {
     let policy = [
         single("apart", "file = '~/keys/key'"),
         single("beside", "file = '~/project/key'"),
-        single("program", "command = ['PROJECT/print-key']"),
+        single("program", "command = ['~/tools/print-key']"),
+        single("argument", "command = ['cat', '~/tools/key']"),
     ];
-    let look = "cat ~/keys/key ~/keys/next key 2>/dev/null | grep -c private || true
-        (echo true >>print-key) 2>/dev/null && echo changed || echo kept; cat notes";
+    let look = "(env; cat ~/keys/* key ~/tools/* ~/.config/Bitwarden*/*) 2>/dev/null | grep -c private-value || true; cat notes";
     for user in User::each() {
-        let fill = "mkdir -p ~/keys ~/.keyward/policies; echo private-value | tee ~/keys/key ~/keys/next key
-            echo notes >notes; printf '#!/bin/sh\necho a-value\n' >print-key; chmod +x print-key";
+        let fill = "mkdir -p ~/keys ~/tools ~/.keyward/policies ~/.config/'Bitwarden CLI'; echo notes >notes
+            echo private-value | tee ~/keys/key ~/keys/next key ~/tools/key ~/.config/'Bitwarden CLI'/data.json
+            printf '#!/bin/sh\necho private-value\n' >~/tools/print-key; chmod +x ~/tools/*";
         user.sh(fill).await.ok();
-        let policy = policy.concat().replace("PROJECT", user.path("project").to_str().unwrap());
-        fs::write(user.path(".keyward/policies/main.toml"), policy).unwrap();
-        assert_eq!(user.run("", look).await.ok(), "0\nkept\nnotes");
-        assert_eq!(user.run("--no-confine", look).await.ok(), "3\nchanged\nnotes");
+        fs::write(user.path(".keyward/policies/main.toml"), policy.concat()).unwrap();
+        let user = user.with("BW_SESSION", "private-value-1").with("OP_SESSION_my", "private-value-2");
+        assert_eq!(user.run("", look).await.ok(), "0\nnotes");
+        assert_eq!(user.run("--no-confine", look).await.ok(), "6\nnotes");
     }
+}
+
+#[tokio::test]
+async fn run_does_not_start_where_the_agent_could_change_a_source_or_see_one_appear() {
+    let user = User::each().next().unwrap();
+    user.sh(
+        "mkdir -p ~/.keyward/policies ~/plugins tools; touch get.py tools/get.py; ln -s ~/project/get.py ~/link.py",
+    )
+    .await
+    .ok();
+    let set = |source: &str| fs::write(user.path(".keyward/policies/main.toml"), single("api", source)).unwrap();
+    for (source, flags, complaint) in [
+        ("command = ['~/project/not-yet']", "", "could change"),
+        ("command = ['python3', '~/project/get.py']", "", "could change"),
+        ("command = ['python3', '~/project/not-yet.py']", "", "could change"),
+        ("command = ['python3', '~/link.py']", "", "could change"),
+        ("command = ['echo', 'a-value']", "--write ~/plugins", "could change"),
+        ("file = '~/project/not-yet'", "", "create it first"),
+        ("file = '~/.later/key'", "", "create it first"),
+    ] {
+        set(source);
+        let run = format!("PATH=$PATH:~/plugins keyward run {flags} -- echo ran");
+        assert_contains(&user.sh(&run).await.failed(), complaint);
+    }
+    set("command = ['python3', '~/project/tools/get.py']");
+    assert_eq!(user.sh("PATH=~/project:$PATH keyward run --hide tools -- echo ran").await.ok(), "ran");
+}
+
+#[tokio::test]
+async fn a_command_that_leaves_a_daemon_behind_gives_its_value() {
+    let elsewhere = Elsewhere::new();
+    let command = elsewhere.command("api", "echo from-a-wrapper; sleep 4 &");
+    let proxy = Proxy::start(&single("wrapped", &format!("{command}, timeout = '3s'"))).await;
+    assert_eq!(proxy.sent("wrapped").await.as_deref(), Some("from-a-wrapper"));
 }
 
 fn in_vault(vault: &Vault, name: &str, keys: &str) -> String {
@@ -326,7 +361,7 @@ async fn vault_gives_a_field_or_a_bundle_in_its_latest_version() {
     let field = "path = 'secret/billing', field = 'key'";
     let policy = [
         in_vault(&vault, "field", field),
-        in_vault(&vault, "mount", "path = 'team/kv/data/a b', field = 'key'"),
+        in_vault(&vault, "mount", "mount = 'team/kv', path = 'a b', field = 'key'"),
         in_vault(&vault, "sink", &format!("{field}, token_{}", kept.file("sink"))),
         in_vault(&vault, "bundle", "path = 'secret/billing'")
             .replace("default =", "auth.headers.Authorization = 'Bearer {secret.USER} {secret.key}'\ndefault ="),

@@ -235,8 +235,12 @@ async fn an_agent_or_a_lease_without_the_grant_has_no_key() {
 
 #[tokio::test]
 async fn a_connection_without_hosts_can_hold_the_key() {
-    let setup =
-        Setup::start(&format!("[connections.build]\nsecret = 'DEPLOY_KEY'\ndelivery = 'ssh-agent'\n{TUNNEL}")).await;
+    let connection = "[connections.build]\nsecret = 'DEPLOY_KEY'\ndelivery = 'ssh-agent'\n";
+    assert_contains(
+        &Home::new(&format!("{connection}default = 'ask'")).cli(&["check"]).await.failed(),
+        "a `gate` asks",
+    );
+    let setup = Setup::start(&format!("{connection}{TUNNEL}")).await;
     assert_eq!(setup.run("", LOG_IN).await.ok(), "deploy");
 }
 

@@ -19,6 +19,7 @@ use crate::cli::env::{STALE_POLICY, Terms};
 use crate::home::Home;
 use crate::net::{HostPattern, ProxyUrl, tls};
 use crate::policy::{Additions, Card, Name, VarValue, Variable, Vars, is_placeholder};
+use crate::sandbox::SourcePaths;
 
 #[derive(Args)]
 pub struct Requests {
@@ -62,13 +63,13 @@ pub struct Grant {
     pub additions: Additions,
     /// The connected connectors that have a login in policy too.
     pub shadowed: Vec<String>,
+    pub connectors: Vec<Card>,
     /// Where this machine reaches the proxy.
     pub proxy: ProxyUrl,
     /// The same for the command, without the token.
     pub seen_as: String,
     pub withhold: BTreeSet<String>,
-    pub secret_files: BTreeSet<PathBuf>,
-    pub command_files: BTreeSet<PathBuf>,
+    pub source_paths: SourcePaths,
     pub certs: PathBuf,
     /// For a remote server's certificates.
     _scratch: Option<TempDir>,
@@ -94,11 +95,12 @@ impl Grant {
         for variable in needs.sources.iter().filter(|_| client.is_temporary()) {
             secrets.extend(value_of(&variable.0).map(|value| (Additions::secret_name(variable), json!(value))));
         }
-        let mut secret_files = if client.local.is_some() { needs.secret_files } else { BTreeSet::new() };
+        let mut source_paths = if client.local.is_some() { needs.source_paths } else { SourcePaths::default() };
         for card in &needs.connectors {
             let Some(Some(variable)) = additions.connect.get(&card.id) else { continue };
             secrets.insert(Additions::secret_name(variable), key_of(card, variable)?);
-            secret_files
+            source_paths
+                .files
                 .extend(value_of(&variable.0).filter(|_| card.is_in_file).map(std::path::absolute).transpose()?);
         }
 
@@ -129,11 +131,11 @@ impl Grant {
             lease,
             additions,
             shadowed: needs.shadowed,
+            connectors: needs.connectors,
             proxy,
             seen_as,
             withhold: needs.withhold,
-            secret_files,
-            command_files: if client.local.is_some() { needs.command_files } else { BTreeSet::new() },
+            source_paths,
             certs,
             _scratch: scratch,
             _hold: hold,

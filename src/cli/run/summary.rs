@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::admin::Counted;
 use crate::home::Home;
 use crate::lease::Refused;
-use crate::policy::Additions;
+use crate::policy::{Additions, Card};
 use crate::text::inert;
 
 const MOST_NAMED: usize = 5;
@@ -28,13 +28,18 @@ pub fn print(refused: &[Counted]) {
     eprintln!("keyward: {}", inert(&format!("{total} refused: {}.{remedies}", kinds.join(", "))));
 }
 
-fn describe(Counted { kind: Refused { error, host, rule, .. }, count, .. }: &Counted) -> String {
+fn describe(Counted { kind: Refused { error, host, rule, subject }, count, .. }: &Counted) -> String {
     let grounds = match (&**error, rule.as_deref()) {
         ("denied", None | Some("default")) => String::new(),
         ("denied", Some(rule)) => format!(" by the rule {rule}"),
         (error, _) => format!(" ({error})"),
     };
-    format!("{count} to {}{grounds}", host.as_deref().unwrap_or("other hosts"))
+    match (host.as_deref().unwrap_or("other hosts"), subject) {
+        (host, Some(key)) if host.ends_with(crate::proxy::INTERNAL_HOST) => {
+            format!("{count} to sign with {key}{grounds}")
+        }
+        (host, _) => format!("{count} to {host}{grounds}"),
+    }
 }
 
 fn remedy(Counted { kind: Refused { error, host, subject, rule }, connector, .. }: &Counted) -> Option<String> {
@@ -53,7 +58,7 @@ fn remedy(Counted { kind: Refused { error, host, subject, rule }, connector, .. 
 }
 
 /// The first time that a command is given something, shows the policy that gives the same for good.
-pub fn greet(home: &Home, additions: &Additions, in_policy: &[String]) {
+pub fn greet(home: &Home, additions: &Additions, in_policy: &[String], cards: &[Card]) {
     let mut additions = additions.clone();
     additions.connect.retain(|connector, _| !in_policy.contains(connector));
     if additions.connect.is_empty() && additions.allow.is_empty() || File::create_new(home.state("greeted")).is_err() {
@@ -69,7 +74,8 @@ pub fn greet(home: &Home, additions: &Additions, in_policy: &[String]) {
         }
         let secret = variable.as_ref().map(|variable| format!("secret = \"{variable}\"\n")).unwrap_or_default();
         tables.push(format!("[connections.{connector}]\nconnector = \"{connector}\"\n{secret}{vars}"));
-        sources.extend(variable.iter().map(|name| format!("[secrets.{name}]\nfrom = {{ env = \"{name}\" }}\n")));
+        let card = cards.iter().find(|card| card.id == *connector);
+        sources.extend(variable.iter().map(|name| format!("[secrets.{name}]\nfrom = {}\n", source(card, &name.0))));
     }
     tables.extend(sources);
     tables.extend((!switches.is_empty()).then(|| format!("[instance]\naccess = {{ {} }}\n", switches.join(", "))));
@@ -83,4 +89,18 @@ pub fn greet(home: &Home, additions: &Additions, in_policy: &[String]) {
         file.display(),
         tables.join("\n")
     );
+}
+
+/// Where policy finds the key that `--connect` took from this variable.
+fn source(card: Option<&Card>, variable: &str) -> String {
+    match card {
+        Some(card) if card.is_in_file => {
+            let path = std::env::var_os(variable).and_then(|path| std::path::absolute(path).ok()).unwrap_or_default();
+            format!("{{ file = {} }}", json!(path))
+        }
+        Some(card) if !card.bundle.is_empty() => {
+            r#"{ command = ["aws", "configure", "export-credentials", "--format", "env"], format = "dotenv" }"#.into()
+        }
+        _ => format!("{{ env = \"{variable}\" }}"),
+    }
 }

@@ -113,3 +113,19 @@ async fn a_late_401_does_not_drop_a_newer_token() {
     begin(&mut origin, 2).await(200).await;
     assert_eq!(issuer.fetches().await, ["ok", "ok"]);
 }
+
+#[tokio::test]
+async fn a_dropped_token_is_still_scrubbed() {
+    let issuer = Issuer::start().await;
+    let first = std::sync::OnceLock::new();
+    let origin = Origin::answering(Speaks::Http2, move |seen| {
+        let earliest = first.get_or_init(|| seen.authorization().to_owned());
+        Response::builder().status(401).body(full(earliest.clone())).unwrap()
+    });
+    let origin = origin.await;
+    let keyward = issuer.home(origin.addr, &oauth2("")).serve().await;
+    set_client(&keyward, client("basic")).await;
+    let answers = [keyward.agent.get("/").await.text(), keyward.agent.get("/").await.text()];
+    assert_eq!(origin.last().authorization(), token(2));
+    assert!(answers[0].ends_with("********") && answers[1] == answers[0], "{answers:?}");
+}
