@@ -3,6 +3,7 @@
 mod access;
 mod approvals;
 mod auth;
+pub(crate) mod console;
 mod error;
 mod events;
 mod explain;

@@ -1,7 +1,6 @@
 //! Wiring: everything that the proxy and the admin API share.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use crate::approval::{Approvals, Spooler};
-use crate::audit::Usage;
+use crate::audit::{Tally, Usage};
 use crate::changes::{BY_HAND, Changes};
 use crate::credential::{Login, Vault};
 use crate::events::Events;
@@ -20,10 +19,11 @@ use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
 use crate::lease::Leases;
 use crate::narrowing::Narrowings;
 use crate::net::{Authority, Dialer, StoredAuthority, tls};
+use crate::pass::Passes;
 use crate::policy::{LivePolicy, Policy};
 use crate::quota::FairQuota;
 use crate::rate::Rates;
-use crate::settings::Settings;
+use crate::settings::{Settings, reachable};
 use crate::store::Store;
 use crate::suspension::Suspensions;
 use crate::token::Tokens;
@@ -40,11 +40,13 @@ pub struct App {
     /// Those that wait for a person, by id.
     pub logins: DashMap<String, Login>,
     pub tokens: Tokens,
+    pub passes: Passes,
     pub suspensions: Suspensions,
     pub events: Events,
     pub changes: Changes,
     pub narrowings: Narrowings,
     pub usage: Arc<Usage>,
+    pub tally: Arc<Tally>,
     /// The policy that `changes` has got to.
     pub recorded_policy: tokio::sync::Mutex<Arc<Policy>>,
     pub leases: Leases,
@@ -75,6 +77,8 @@ impl App {
             vault: Vault::load(store.clone(), &home, dialer, !is_temporary).await?,
             logins: DashMap::new(),
             tokens: Tokens::load(store.clone()).await?,
+            passes: Passes(store.clone()),
+            tally: Tally::new(store.clone()).into(),
             suspensions: Suspensions::load(store.clone()).await?,
             changes: Changes(store.clone()),
             narrowings: Narrowings::load(store.clone()).await?,
@@ -122,14 +126,6 @@ impl App {
         format!("{scheme}://keyward:{token}@{authority}")
     }
 
-    /// How people reach the admin listener.
-    pub fn admin_url(&self) -> String {
-        let admin = &self.settings.admin;
-        let listened =
-            || format!("{}://{}", if admin.tls.is_some() { "https" } else { "http" }, reachable(admin.listen.0));
-        admin.advertise.as_ref().map_or_else(listened, |url| url.origin.to_string())
-    }
-
     /// The policy with any save that has just been made, for callers who may be acting on that save.
     pub async fn fresh_policy(self: &Arc<Self>) -> Arc<Policy> {
         if self.policy.is_behind() {
@@ -148,6 +144,11 @@ impl App {
         self.changes.record_policy(by, std::mem::replace(recorded, new.clone()), new).await
     }
 
+    /// What has been taken from the audit records.
+    pub async fn save_figures(&self) -> Result<()> {
+        self.usage.save().await.and(self.tally.save().await)
+    }
+
     /// Never ends.
     pub async fn keep_tidy(&self) {
         for second in (0..600).cycle() {
@@ -160,8 +161,10 @@ impl App {
 
     async fn tidy(&self, thoroughly: bool) -> Result<()> {
         self.approvals.expire().await?;
-        self.usage.save().await?;
+        self.save_figures().await?;
         if thoroughly {
+            self.passes.forget_expired().await?;
+            self.tally.forget_old().await?;
             self.leases.forget_expired().await?;
             self.rates.forget_old(crate::clock::now());
             self.logins.retain(|_, login| crate::clock::now() < login.expires_at);
@@ -173,11 +176,6 @@ impl App {
         let current = self.policy.current().clone();
         self.record_policy(&mut recorded, current, BY_HAND).await
     }
-}
-
-/// An address at which this machine reaches a listener.
-pub fn reachable(listener: SocketAddr) -> SocketAddr {
-    if listener.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listener.port()).into() } else { listener }
 }
 
 async fn authority(home: &Home, store: &Store) -> Result<Authority> {

@@ -85,7 +85,7 @@ impl Approvals {
         events: Events,
     ) -> anyhow::Result<Arc<Self>> {
         let approvals = &settings.approvals;
-        let ledger = Ledger::load(store, leases, spooler, events, approvals.webhook.is_some()).await?;
+        let ledger = Ledger::load(store, leases, spooler, events, settings).await?;
         let (hold, expire, open_limit) = (approvals.hold, approvals.expire, settings.limits.open_questions);
         Ok(Arc::new(Self { ledger, hold, expire, open_limit, turn: Default::default(), runtime: Handle::current() }))
     }

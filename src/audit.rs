@@ -1,7 +1,9 @@
 //! The audit log: one JSON line for each request, written in batches by a thread of its own.
 
+mod learn;
 mod past;
 mod search;
+mod tally;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -19,8 +21,10 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+pub use learn::{learn, rules_for};
 pub use past::{NOT_RECORDED, Past, kinds_of_request};
-pub use search::{Page, search};
+pub use search::{Page, line_at, search};
+pub use tally::{Counts, Tally};
 pub use usage::{Usage, Use};
 
 use crate::home::{Home, PRIVATE};
@@ -121,6 +125,7 @@ pub struct Audit {
     queues: Mutex<Vec<Arc<Queue>>>,
     output: Mutex<Output>,
     usage: Arc<Usage>,
+    tally: Arc<Tally>,
 }
 
 struct Output {
@@ -143,15 +148,16 @@ struct Waiting {
     shares: HashMap<String, usize>,
     /// Where each subject's latest use is among the lines.
     uses: HashMap<String, Range<usize>>,
+    counts: Counts,
 }
 
 impl Audit {
-    pub fn open(home: &Home, output: AuditOutput, usage: Arc<Usage>) -> Result<Self> {
+    pub fn open(home: &Home, output: AuditOutput, usage: Arc<Usage>, tally: Arc<Tally>) -> Result<Self> {
         let sink: Box<dyn Write + Send> = match output {
             AuditOutput::Stdout => Box::new(io::stdout()),
             AuditOutput::File => Box::new(open_log(home).context("cannot open state/audit.jsonl")?),
         };
-        Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }), usage })
+        Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }), usage, tally })
     }
 
     pub fn new_queue(&self) -> Arc<Queue> {
@@ -176,8 +182,9 @@ impl Audit {
                 let mut waiting = queue.waiting.lock();
                 std::mem::swap(&mut waiting.lines, &mut output.unwritten);
                 waiting.shares.clear();
-                let uses = std::mem::take(&mut waiting.uses);
+                let (uses, counts) = (std::mem::take(&mut waiting.uses), std::mem::take(&mut waiting.counts));
                 drop(waiting);
+                self.tally.note(&counts);
                 uses.into_values().filter_map(|line| output.unwritten.get(line)).for_each(|line| self.usage.note(line));
                 output.write()
             })
@@ -225,6 +232,7 @@ impl Queue {
         let before = waiting.lines.len();
         // Writing to memory cannot fail.
         let _ = record.write(&mut waiting.lines);
+        waiting.counts.count(record.decision);
         if let Some(subject) = record.subject.filter(|_| record.secret_version.is_some()) {
             let line = before..waiting.lines.len();
             match waiting.uses.get_mut(subject) {

@@ -15,10 +15,10 @@ pub const BY_HAND: &str = "A hand edit";
 
 #[derive(Serialize, JsonSchema)]
 pub struct Change {
-    id: i64,
-    at: i64,
-    by: String,
-    sentence: String,
+    pub id: i64,
+    pub at: i64,
+    pub by: String,
+    pub sentence: String,
 }
 
 pub struct Changes(pub Arc<Store>);

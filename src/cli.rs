@@ -5,6 +5,7 @@ mod approvals;
 mod check;
 mod client;
 mod connectors;
+mod console;
 mod doctor;
 mod env;
 mod explain;
@@ -69,6 +70,8 @@ enum Command {
         /// `instance`, `org:NAME`, `team:NAME` or `agent:NAME`
         scope: Scope,
     },
+    /// Print a link that signs you in to the web console, once
+    Console,
     /// List the requests that wait for an answer
     Approvals {
         /// Show each as it comes, and answer with one key
@@ -192,6 +195,7 @@ async fn run(command: Command, context: &Context) -> Result<()> {
         Command::Login(options) => login::run(context, options).await,
         Command::SshAgent { socket } => ssh::agent(&socket).await,
         Command::SshProxy { host, port } => ssh::proxy(&host, port).await,
+        Command::Console => console::run(context).await,
         Command::Schema { settings } => schema::run(settings),
     }
 }

@@ -36,17 +36,18 @@ impl Events {
         }
     }
 
-    pub fn listen(&self) -> Listener {
-        Listener(self.0.each_ref().map(broadcast::Sender::subscribe))
+    pub fn listen(&self, with_refusals: bool) -> Listener {
+        let [news, refusals] = &self.0;
+        Listener(news.subscribe(), with_refusals.then(|| refusals.subscribe()))
     }
 }
 
-pub struct Listener([broadcast::Receiver<Arc<Event>>; 2]);
+pub struct Listener(broadcast::Receiver<Arc<Event>>, Option<broadcast::Receiver<Arc<Event>>>);
 
 impl Listener {
     /// `None` once it has missed something other than refusals.
     pub async fn next(&mut self) -> Option<Arc<Event>> {
-        let [news, refusals] = &mut self.0;
+        let Self(news, Some(refusals)) = self else { return self.0.recv().await.ok() };
         loop {
             tokio::select! {
                 biased;

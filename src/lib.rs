@@ -19,6 +19,7 @@ pub mod inspect;
 mod lease;
 mod narrowing;
 pub mod net;
+mod pass;
 pub mod policy;
 mod proxy;
 mod quota;

@@ -1,6 +1,6 @@
 //! `keyward.toml`.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
@@ -101,6 +101,20 @@ impl Default for Admin {
     fn default() -> Self {
         Self { listen: Text(([127, 0, 0, 1], 8381).into()), advertise: None, tls: None }
     }
+}
+
+impl Admin {
+    /// How people reach this listener.
+    pub fn url(&self) -> String {
+        let listened =
+            || format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, reachable(self.listen.0));
+        self.advertise.as_ref().map_or_else(listened, |url| url.origin.to_string())
+    }
+}
+
+/// An address at which this machine reaches a listener.
+pub fn reachable(listener: SocketAddr) -> SocketAddr {
+    if listener.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listener.port()).into() } else { listener }
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -11,10 +11,10 @@ use serde_json::Value;
 
 use super::auth::Actor;
 use super::error::{ApiError, Id, Params, Sent};
-use super::tables::edit_all;
+use super::tables::{edit, edit_all, shown};
 use super::{Answer, ok};
 use crate::app::App;
-use crate::policy::{Fields, Level, Mode, Name, Policy, Reach, Scope, Switch, with};
+use crate::policy::{Fields, Level, Mode, Name, Policy, Reach, Scope, Section, Switch, with};
 use crate::text::excerpt;
 
 fn find<'p>(actor: &Actor, policy: &'p Policy, scope: &Scope) -> Option<&'p Level> {
@@ -96,6 +96,51 @@ async fn rebind(app: &Arc<App>, actor: Actor, Item { scope, item }: Item, wanted
     .await
     .map_err(|error| error.for_caller(&caller))?;
     Ok(ok())
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewRow {
+    mode: Mode,
+}
+
+pub async fn set_row(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Id(row): Id<(String, String)>,
+    Sent(NewRow { mode }): Sent<NewRow>,
+) -> Answer {
+    write_row(&app, actor, row, Some(mode)).await
+}
+
+pub async fn remove_row(
+    State(app): State<Arc<App>>,
+    Extension(actor): Extension<Actor>,
+    Id(row): Id<(String, String)>,
+) -> Answer {
+    write_row(&app, actor, row, None).await
+}
+
+/// One row, so that two people who edit one list do not undo each other.
+async fn write_row(app: &Arc<App>, actor: Actor, (id, scope): (String, String), mode: Option<Mode>) -> Answer {
+    let scope: Scope = scope.parse().map_err(|fault| ApiError::invalid(format!("The scope is wrong: {fault}.")))?;
+    let (caller, name) = (actor.clone(), id.clone());
+    let edited = edit(app, &actor.name(), (Section::Resources, &id), move |policy, whole| {
+        let found = whole.zip(shown(&caller, policy, (Section::Resources, &name)));
+        let (whole, seen) = found.ok_or_else(|| ApiError::not_found("There is no such resource."))?;
+        find(&caller, policy, &scope).ok_or_else(|| ApiError::not_found("There is no such scope."))?;
+        let rows = seen.get("access").and_then(Value::as_object);
+        let written = rows.into_iter().flat_map(Fields::keys).find(|key| key.parse().as_ref() == Ok(&scope));
+        let rows = with(rows, [(&*written.cloned().unwrap_or(scope.to_string()), serde_json::json!(mode))]);
+        let sent = with(Some(&seen), [("access", rows.into())]);
+        if caller.is_owner() {
+            Ok(Some(sent))
+        } else {
+            save_list(&caller, policy, &name, (whole, &seen), &sent).map(Some)
+        }
+    })
+    .await;
+    edited.map(|_| ok()).map_err(|error| error.for_caller(&actor))
 }
 
 /// A resource's table after a member has `sent` it. They change only rows of their own org, and the rows that they

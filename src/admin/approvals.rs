@@ -122,14 +122,15 @@ pub async fn answer(
     Ok(Json(view(&app, &actor, &question)))
 }
 
-fn view(app: &App, actor: &Actor, question: &Question) -> View {
+pub fn view(app: &App, actor: &Actor, question: &Question) -> View {
+    let view = app.approvals.ledger.view(question);
     match question.asked.request.subject.as_ref().filter(|_| actor.is_owner() && wanted::is_wish(question)) {
-        Some(key) => question.view().for_owners(wanted::link(app, question), &wanted::cautions(app, key)),
-        None => question.view(),
+        Some(key) => view.for_owners(wanted::link(app, question), &wanted::cautions(app, key)),
+        None => view,
     }
 }
 
-fn find(app: &App, actor: &Actor, id: &str) -> Result<Arc<Question>, ApiError> {
+pub fn find(app: &App, actor: &Actor, id: &str) -> Result<Arc<Question>, ApiError> {
     let question = app.approvals.ledger.get(id).filter(|question| actor.may_read(&app.policy.current(), question));
     question.ok_or_else(|| ApiError::not_found("There is no such question."))
 }

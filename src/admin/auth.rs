@@ -6,14 +6,16 @@ use anyhow::{Context, Result, ensure};
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
+use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, StatusCode};
 
+use super::console::session;
 use super::error::ApiError;
 use crate::app::App;
 use crate::crypto::{Digest, new_token, sha256};
 use crate::home::{Home, PRIVATE, write_atomically};
 use crate::lease::Lease;
+use crate::pass::Session;
 use crate::policy::Email;
 use crate::token::{Holder, Role};
 
@@ -46,6 +48,8 @@ pub struct Actor {
     pub token_hash: Digest,
     /// For an agent.
     pub lease: Option<Arc<Lease>>,
+    /// For a browser.
+    pub session: Option<Arc<Session>>,
 }
 
 impl Actor {
@@ -57,7 +61,15 @@ impl Actor {
             org: None,
             created_at: 0,
         };
-        Self { holder: holder.into(), token_hash: Digest::default(), lease: Some(lease.clone()) }
+        Self { holder: holder.into(), token_hash: Digest::default(), lease: Some(lease.clone()), session: None }
+    }
+
+    pub async fn is_still_admitted(&self, app: &App) -> bool {
+        app.tokens.find(&self.token_hash).is_some()
+            && match &self.session {
+                Some(session) => app.passes.find(session).await.is_ok_and(|found| found.is_some()),
+                None => true,
+            }
     }
 
     /// What the change log calls them.
@@ -83,13 +95,20 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let actor = token(request.headers())
-        .map(sha256)
-        .and_then(|token_hash| Some(Actor { holder: app.tokens.find(&token_hash)?, token_hash, lease: None }));
+    let session = session::presented(&app, request.headers())?.map(Arc::new);
+    let token_hash = match &session {
+        Some(session) => app.passes.find(session).await?,
+        None => token(request.headers()).map(sha256),
+    };
+    let actor = token_hash
+        .and_then(|token_hash| Some(Actor { holder: app.tokens.find(&token_hash)?, token_hash, lease: None, session }));
     // Only the proxy can put a lease there.
-    let actor = request.extensions().get().map(Actor::agent).or(actor).ok_or_else(|| {
-        ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", "Send a valid token as `Authorization: Bearer TOKEN`.")
-    })?;
+    let actor = request
+        .extensions()
+        .get()
+        .map(Actor::agent)
+        .or(actor)
+        .ok_or_else(|| ApiError::unauthorized("Send a valid token as `Authorization: Bearer TOKEN`."))?;
     if !roles.contains(&actor.holder.role) {
         return Err(ApiError::forbidden("This token's role may not make this call."));
     }

@@ -36,19 +36,19 @@ pub async fn changes(State(app): State<Arc<App>>, Params(page): Params<ChangesPa
     }))
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct AuditPage {
-    agent: Option<String>,
-    conversation_id: Option<String>,
-    subject: Option<String>,
-    host: Option<String>,
-    decision: Option<String>,
+    pub agent: Option<String>,
+    pub conversation_id: Option<String>,
+    pub subject: Option<String>,
+    pub host: Option<String>,
+    pub decision: Option<String>,
     /// An earlier answer's `next`.
-    before: Option<u64>,
+    pub before: Option<u64>,
     /// An earlier answer's `end`.
-    after: Option<u64>,
-    limit: Option<u16>,
+    pub after: Option<u64>,
+    pub limit: Option<u16>,
 }
 
 pub async fn audit(State(app): State<Arc<App>>, Params(page): Params<AuditPage>) -> Answer<audit::Page> {

@@ -28,44 +28,44 @@ pub struct Inventory {
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Entry {
-    key: String,
+pub struct Entry {
+    pub key: String,
     #[schemars(extend("enum" = ["env", "generated", "capability", "provider"]))]
-    kind: &'static str,
+    pub kind: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    label: Option<String>,
+    pub label: Option<String>,
     #[schemars(extend("enum" = ["missing", "set", "connected"]))]
-    status: &'static str,
+    pub status: &'static str,
     /// What stands in the way of using it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    problem: Option<String>,
+    pub problem: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    needs_login: bool,
-    required_by: Vec<RequiredBy>,
-    stored_at: String,
-    revealable: bool,
+    pub needs_login: bool,
+    pub required_by: Vec<RequiredBy>,
+    pub stored_at: String,
+    pub revealable: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    last_use: Option<Use>,
+    pub last_use: Option<Use>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    credential: Option<Credential>,
+    pub credential: Option<Credential>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    gate: Option<Gate>,
+    pub gate: Option<Gate>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    hosts: Option<Hosts>,
+    pub hosts: Option<Hosts>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct RequiredBy {
-    resource_id: String,
-    r#type: &'static str,
+pub struct RequiredBy {
+    pub resource_id: String,
+    pub r#type: &'static str,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct Hosts {
-    guard: bool,
-    list: Vec<HostPattern>,
-    source: Source,
+pub struct Hosts {
+    pub guard: bool,
+    pub list: Vec<HostPattern>,
+    pub source: Source,
 }
 
 pub async fn inventory(
@@ -73,11 +73,14 @@ pub async fn inventory(
     Extension(actor): Extension<Actor>,
     Params(Wait { wait }): Params<Wait>,
 ) -> Json<Inventory> {
-    let all = Found::all(&app, &actor).await;
-    let troubles = join_all(all.iter().map(|found| trouble(&app, found, wait.unwrap_or(SOURCE_PATIENCE)))).await;
     Json(Inventory {
-        entries: all.iter().zip(troubles).map(|(found, trouble)| entry(&app, &actor, found, trouble)).collect(),
+        entries: entries(&app, &actor, &Found::all(&app, &actor).await, wait.unwrap_or(SOURCE_PATIENCE)).await,
     })
+}
+
+pub async fn entries(app: &App, actor: &Actor, subjects: &[Found], patience: Span) -> Vec<Entry> {
+    let troubles = join_all(subjects.iter().map(|found| trouble(app, found, patience))).await;
+    subjects.iter().zip(troubles).map(|(found, trouble)| entry(app, actor, found, trouble)).collect()
 }
 
 struct Trouble {

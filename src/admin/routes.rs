@@ -11,8 +11,8 @@ use schemars::SchemaGenerator;
 
 use super::openapi::{self, Described, Operation};
 use super::{
-    access, approvals, events, explain, generate, guards, history, import, inventory, leases, logins, rules, runs,
-    secrets, server, tables, tokens, wanted,
+    access, approvals, console, events, explain, generate, guards, history, import, inventory, leases, logins, rules,
+    runs, secrets, server, tables, tokens, wanted,
 };
 use crate::app::App;
 use crate::policy::Section;
@@ -91,6 +91,8 @@ pub fn routes() -> Vec<Route> {
         route(Method::POST, "/logins/{id}", OWNERS, logins::finish),
         route(Method::PUT, "/bindings", READERS, access::bind),
         route(Method::DELETE, "/bindings", READERS, access::unbind),
+        route(Method::PUT, "/resources/{id}/access/{scope}", READERS, access::set_row),
+        route(Method::DELETE, "/resources/{id}/access/{scope}", READERS, access::remove_row),
         route(Method::GET, "/access/{scope}", READERS, access::show),
         route(Method::GET, "/leases", ISSUERS, leases::list),
         route(Method::POST, "/leases", Some(&[Owner, Issuer, Agent]), leases::issue),
@@ -107,6 +109,7 @@ pub fn routes() -> Vec<Route> {
         route(Method::GET, "/releases", OWNERS, approvals::releases),
         route(Method::DELETE, "/releases/{id}", OWNERS, approvals::revoke),
         route(Method::GET, "/events", APPROVERS, events::stream),
+        route(Method::POST, "/console/links", Some(console::ROLES), console::session::link),
         route(Method::GET, "/tokens", OWNERS, tokens::list),
         route(Method::POST, "/tokens", OWNERS, tokens::issue),
         route(Method::DELETE, "/tokens/{id}", OWNERS, tokens::revoke),

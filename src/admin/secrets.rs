@@ -39,6 +39,8 @@ pub struct Written {
     description: Option<Option<String>>,
     write_only: Option<bool>,
     available_to_agents: Option<bool>,
+    /// For a POST: `false` refuses a name that is in use.
+    overwrite: Option<bool>,
 }
 
 impl Written {
@@ -114,7 +116,7 @@ pub fn check_storable(policy: &Policy, key: &str) -> Result<(), String> {
     }
 }
 
-fn is_refreshed(policy: &Policy, key: &str, secret: &Secret) -> bool {
+pub fn is_refreshed(policy: &Policy, key: &str, secret: &Secret) -> bool {
     let mut routes = policy.users_of(key).iter().flat_map(|user| user.routes());
     secret.has_refresh_token() && routes.any(|route| route.minter.is_some())
 }
@@ -153,6 +155,9 @@ pub async fn set(
     let key = written.key.take().ok_or_else(|| ApiError::invalid("key: it is required."))?;
     check_name(&key)?;
     let turn = app.vault.turn().await;
+    if written.overwrite == Some(false) && app.vault.get(&key).is_some() {
+        return Err(ApiError::conflict("key: a secret of that name is stored already."));
+    }
     let old = app.vault.get(&key).map(|old| old.details.clone()).unwrap_or_default();
     store(&app, &actor, &turn, &key, (written.value(None)?, written.details(old)?)).await.map(|()| ok())
 }

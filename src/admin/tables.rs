@@ -48,7 +48,7 @@ pub async fn edit(
 }
 
 /// A table as far as the caller may see it.
-fn shown(actor: &Actor, policy: &Policy, (section, id): Address) -> Option<Fields> {
+pub fn shown(actor: &Actor, policy: &Policy, (section, id): Address) -> Option<Fields> {
     let table = || policy.table((section, id)).cloned();
     match section {
         Section::Connectors => policy.connector_table(id),

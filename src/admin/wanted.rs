@@ -8,18 +8,17 @@ use axum::{Extension, Json};
 use base64::prelude::*;
 use bytes::Bytes;
 use http::StatusCode;
-use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY};
-use maud::{DOCTYPE, Markup, html};
+use maud::{Markup, html};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Answer;
 use super::auth::Actor;
 use super::error::{ApiError, Id, Sent};
 use super::guards::{MOST_HOSTS_FROM_AN_AGENT, asked_for};
 use super::secrets::{check_name, check_storable, check_value, set_grant};
 use super::tables::edit;
+use super::{Answer, console};
 use crate::app::App;
 use crate::approval::{Answerer, Decision, Parked, Question, Reply, Shown, Status};
 use crate::clock;
@@ -157,7 +156,7 @@ fn missing_key<'q>(app: &App, question: &'q Question) -> Option<&'q str> {
 pub fn link(app: &App, question: &Question) -> Option<String> {
     missing_key(app, question)?;
     let token = BASE64_URL_SAFE_NO_PAD.encode(app.store.seal(SEALED_AS, question.asked.id.as_bytes()).ok()?);
-    Some(format!("{}/secrets/wanted/{token}", app.admin_url()))
+    Some(format!("{}/secrets/wanted/{token}", app.settings.admin.url()))
 }
 
 fn question_of(app: &App, token: &str) -> Option<Arc<Question>> {
@@ -169,26 +168,7 @@ pub struct Page(StatusCode, Markup);
 
 impl IntoResponse for Page {
     fn into_response(self) -> Response {
-        let page = html! {
-            (DOCTYPE)
-            html lang="en" {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width";
-                meta name="color-scheme" content="light dark";
-                title { "Keyward" }
-                body style="font: 16px/1.5 system-ui; max-width: 36em; margin: 3em auto; padding: 0 1em; overflow-wrap: anywhere" { (self.1) }
-            }
-        };
-        let headers = [
-            (CONTENT_TYPE, "text/html; charset=utf-8"),
-            (
-                CONTENT_SECURITY_POLICY,
-                "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'",
-            ),
-            (CACHE_CONTROL, "no-store"),
-            (REFERRER_POLICY, "no-referrer"),
-        ];
-        (self.0, headers, page.into_string()).into_response()
+        (self.0, console::document(html! { main.gate { (self.1) } })).into_response()
     }
 }
 
@@ -217,7 +197,7 @@ pub async fn form(State(app): State<Arc<App>>, Id(token): Id) -> Page {
             @for user in policy.users_of(key) { p { "The connection " code { (user.id) } " will use it too." } }
             form method="post" {
                 label { "Value " input type="password" name="value" required autocomplete="off" autofocus; }
-                " " button { "Store and grant" }
+                button.primary { "Store and grant" }
             }
         },
     )

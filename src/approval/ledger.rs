@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::question::{Asked, Question, State};
+use super::question::{Asked, Question, State, View};
 use super::releases::{Release, Releases};
 use super::spool::StoredSpool;
 use super::{Spool, Spooler, webhook};
@@ -17,6 +17,7 @@ use crate::events::Events;
 use crate::lease::{Lease, Leases};
 use crate::policy::Reason;
 use crate::quota::{Claim, Quota};
+use crate::settings::Settings;
 use crate::store::Store;
 
 /// How long a question can still be looked up after it expires.
@@ -28,6 +29,7 @@ pub struct Ledger {
     pub(super) outbox: Option<tokio::sync::Notify>,
     pub(super) store: Arc<Store>,
     events: Events,
+    admin_url: String,
     index: Mutex<Index>,
 }
 
@@ -59,10 +61,10 @@ impl Ledger {
         leases: &Leases,
         spooler: &Spooler,
         events: Events,
-        has_webhook: bool,
+        settings: &Settings,
     ) -> Result<Self> {
-        let outbox = has_webhook.then(Default::default);
-        let ledger = Self { releases: Releases::default(), outbox, store, events, index: Mutex::default() };
+        let (outbox, admin_url) = (settings.approvals.webhook.is_some().then(Default::default), settings.admin.url());
+        let ledger = Self { releases: Releases::default(), outbox, store, events, admin_url, index: Mutex::default() };
         ledger.forget_old().await?;
         let db = &ledger.store.db;
         for record in
@@ -115,6 +117,10 @@ impl Ledger {
         self.index.lock().by_id.get(id).cloned()
     }
 
+    pub fn view(&self, question: &Question) -> View {
+        question.view_in(&question.state.borrow(), &self.admin_url)
+    }
+
     /// The oldest first.
     pub fn list(&self, wanted: impl Fn(&Question) -> bool) -> Vec<Arc<Question>> {
         let mut questions: Vec<_> =
@@ -155,7 +161,7 @@ impl Ledger {
                 announcements.push((
                     if opens { webhook::REQUESTED } else { webhook::RESOLVED },
                     question,
-                    serde_json::json!(question.view_in(state)),
+                    serde_json::json!(question.view_in(state, &self.admin_url)),
                 ));
             }
         }

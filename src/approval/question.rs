@@ -45,28 +45,30 @@ impl Shown {
 #[serde(rename_all = "camelCase")]
 #[schemars(rename = "Question")]
 pub struct View {
-    id: String,
-    state: Status,
-    reasons: Vec<ReasonKind>,
-    agent: String,
-    conversation_id: String,
-    subject: Option<String>,
-    method: String,
-    url: String,
-    headers: Vec<(String, String)>,
-    why: Option<String>,
-    summary: String,
+    pub id: String,
+    pub state: Status,
+    pub reasons: Vec<ReasonKind>,
+    pub agent: String,
+    pub conversation_id: String,
+    pub subject: Option<String>,
+    pub method: String,
+    pub url: String,
+    pub headers: Vec<(String, String)>,
+    pub why: Option<String>,
+    pub summary: String,
     /// Empty means any owner.
-    approvers: Vec<Email>,
+    pub approvers: Vec<Email>,
     /// Null where a yes can be for one use only.
-    longer_yes_covers: Option<String>,
-    created_at: i64,
-    expires_at: i64,
-    answered_by: Option<String>,
-    note: Option<String>,
+    pub longer_yes_covers: Option<String>,
+    pub created_at: i64,
+    pub expires_at: i64,
+    pub answered_by: Option<String>,
+    pub note: Option<String>,
+    /// Its card in the console.
+    pub console_url: String,
     /// For owners, where an agent wants a secret that is not set: a page that takes its value, once.
     #[serde(skip_serializing_if = "Option::is_none")]
-    link: Option<String>,
+    pub link: Option<String>,
 }
 
 impl View {
@@ -230,11 +232,7 @@ impl Question {
         let _ = self.state.subscribe().wait_for(|state| !matches!(state, State::Pending)).await;
     }
 
-    pub fn view(&self) -> View {
-        self.view_in(&self.state.borrow())
-    }
-
-    pub(super) fn view_in(&self, state: &State) -> View {
+    pub(super) fn view_in(&self, state: &State, admin_url: &str) -> View {
         let Asked { id, request, terms, reasons, approvers, created_at, expires_at, .. } = &self.asked;
         let answer = match state {
             State::Allowed(answer) | State::Spent(answer) | State::Denied(answer) => Some(answer),
@@ -266,6 +264,7 @@ impl Question {
             expires_at: *expires_at,
             answered_by: answer.map(|answer| answer.by.clone()),
             note: answer.and_then(|answer| answer.note.clone()),
+            console_url: format!("{admin_url}/console/approvals/{id}"),
             link: None,
         }
     }

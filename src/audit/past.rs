@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inspect::Inspection;
 use crate::net::{Origin, Scheme};
-use crate::policy::{Action, Facts, Policy, Verdict, placeholder};
+use crate::policy::{Action, Facts, Policy, Reach, Step, Verdict, placeholder};
 
 pub const NOT_RECORDED: &str = "a rule looks at its query, headers or body, which are not recorded";
 
@@ -113,6 +113,18 @@ impl Past<'_> {
 
     /// The verdict now, or why its record is not enough to say.
     pub fn verdict(&self, policy: &Policy) -> Result<Verdict, &'static str> {
+        self.judge(policy, |reach, facts| (reach.decide(facts), ())).map(|(verdict, ())| verdict)
+    }
+
+    pub fn explain(&self, policy: &Policy) -> Result<(Verdict, Vec<Step>), &'static str> {
+        self.judge(policy, |reach, facts| reach.explain(facts))
+    }
+
+    fn judge<T>(
+        &self,
+        policy: &Policy,
+        decide: impl Fn(&Reach, Facts) -> (Verdict, T),
+    ) -> Result<(Verdict, T), &'static str> {
         if self.lease_has_terms {
             return Err("its lease had terms of its own");
         }
@@ -136,18 +148,21 @@ impl Past<'_> {
             self.subject.as_ref().filter(is_presented).and_then(|id| placeholder("", id, None).try_into().ok());
         let headers = HeaderMap::from_iter(presented.map(|value| (http::header::AUTHORIZATION, value)));
         let (form, body) = (Some(&Vec::new()), &Inspection::of_record());
-        match reach.decide(Facts {
-            narrowed: None,
-            method: &self.method,
-            origin: &origin,
-            path: &self.path,
-            query: "",
-            headers: &headers,
-            form,
-            body,
-        }) {
-            Verdict::NeedsBody(..) => Err(NOT_RECORDED),
-            verdict => Ok(verdict),
+        match decide(
+            &reach,
+            Facts {
+                narrowed: None,
+                method: &self.method,
+                origin: &origin,
+                path: &self.path,
+                query: "",
+                headers: &headers,
+                form,
+                body,
+            },
+        ) {
+            (Verdict::NeedsBody(..), _) => Err(NOT_RECORDED),
+            judged => Ok(judged),
         }
     }
 }

@@ -1,24 +1,31 @@
 //! Reading the audit log back, the newest record first.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
+use memchr::memmem::Finder;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::policy::Fields;
 
-/// How much of the log one page looks through. No record is nearly as long.
-const WINDOW: u64 = 4 << 20;
+/// How much of the log is read at once. No record is as long.
+const WINDOW: u64 = 1 << 20;
+/// How long one page looks for its records.
+const PATIENCE: Duration = Duration::from_millis(50);
 
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Page {
-    records: Vec<Fields>,
+    pub records: Vec<Fields>,
+    /// Where each of them starts.
+    #[serde(skip)]
+    pub offsets: Vec<u64>,
     /// `before` for the next page.
-    next: Option<u64>,
+    pub next: Option<u64>,
     /// `after` for what is written from now on.
     end: u64,
 }
@@ -29,32 +36,61 @@ pub fn search(log: &Path, within: Range<u64>, limit: usize, wanted: &[(&str, Str
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Page::default()),
         file => file?,
     };
+    let needle = |(field, value): &(&str, String)| {
+        Finder::new(&format!("\"{field}\":{}", serde_json::json!(value))).into_owned()
+    };
+    let (needles, deadline): (Vec<_>, _) = (wanted.iter().map(needle).collect(), Instant::now() + PATIENCE);
+    let may_fit = |text: &[u8]| needles.iter().all(|needle| needle.find(text).is_some());
+    let fits = |record: &Fields| wanted.iter().all(|(field, value)| record.get(*field).is_some_and(|own| own == value));
+
     let mut end = within.end.min(file.metadata()?.len());
     let floor = if within.start > end { 0 } else { within.start };
-    let start = end.saturating_sub(WINDOW).max(floor);
-    let mut window = vec![0; (end - start) as usize];
-    file.read_exact_at(&mut window, start)?;
-    // The last line may still be on its way.
-    window.truncate(memchr::memrchr(b'\n', &window).map_or(0, |last| last + 1));
-    end = start + window.len() as u64;
-    let (first_end, needles) =
-        (end, Vec::from_iter(wanted.iter().map(|(_, value)| serde_json::json!(value).to_string())));
-
-    let mut records = Vec::new();
-    for line in window.split_inclusive(|byte| *byte == b'\n').rev() {
-        // The window's first line may be the end of a longer one.
-        let is_cut = start > floor && end - line.len() as u64 == start && line.len() < window.len();
-        if is_cut || records.len() == limit {
-            break;
+    let (mut page, mut newest, mut window) = (Page::default(), None, Vec::new());
+    while end > floor && page.records.len() < limit && (newest.is_none() || Instant::now() < deadline) {
+        let (start, lines) = read_lines(&file, floor..end, &mut window)?;
+        end = start + lines.len() as u64;
+        newest.get_or_insert(end);
+        if !may_fit(lines) {
+            end = start;
+            continue;
         }
-        end -= line.len() as u64;
-        let may_fit = needles.iter().all(|needle| memchr::memmem::find(line, needle.as_bytes()).is_some());
-        let record = may_fit.then(|| serde_json::from_slice::<Fields>(line).ok()).flatten();
-        records.extend(
-            record.filter(|record| {
-                wanted.iter().all(|(field, value)| record.get(*field).is_some_and(|own| own == value))
-            }),
-        );
+        for line in lines_backwards(lines) {
+            end -= line.len() as u64;
+            if let Some(record) = may_fit(line).then(|| serde_json::from_slice(line).ok()).flatten().filter(fits) {
+                page.records.push(record);
+                page.offsets.push(end);
+            }
+            if page.records.len() == limit {
+                break;
+            }
+        }
     }
-    Ok(Page { records, next: Some(end).filter(|end| *end > floor), end: first_end })
+    Ok(Page { next: Some(end).filter(|end| *end > floor), end: newest.unwrap_or(end), ..page })
+}
+
+/// The last whole lines `within`, and where they start.
+fn read_lines<'a>(file: &File, within: Range<u64>, window: &'a mut Vec<u8>) -> io::Result<(u64, &'a [u8])> {
+    let start = within.end.saturating_sub(WINDOW).max(within.start);
+    window.resize((within.end - start) as usize, 0);
+    file.read_exact_at(window, start)?;
+    // The last line may still be on its way, and the first may be the end of a longer one.
+    let whole = memchr::memrchr(b'\n', window).map_or(0, |last| last + 1);
+    let first = memchr::memchr(b'\n', window)
+        .map(|end| end + 1)
+        .filter(|first| start > within.start && *first < whole)
+        .unwrap_or(0);
+    Ok((start + first as u64, window.get(first..whole).unwrap_or_default()))
+}
+
+fn lines_backwards(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let start = memchr::memrchr(b'\n', text.split_last()?.1).map_or(0, |end| end + 1);
+        text.split_off(start..)
+    })
+}
+
+pub fn line_at(log: &Path, offset: u64) -> io::Result<String> {
+    let (mut file, mut line) = (File::open(log)?, String::new());
+    file.seek(SeekFrom::Start(offset))?;
+    BufReader::new(file.take(WINDOW)).read_line(&mut line).map(|_| line)
 }

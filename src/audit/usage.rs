@@ -16,10 +16,10 @@ pub struct Use {
     #[serde(default)]
     pub agent: String,
     lane: String,
-    detail: String,
+    pub detail: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     approved_by: Option<String>,
-    status: Option<u16>,
+    pub status: Option<u16>,
 }
 
 #[derive(Deserialize)]

@@ -13,14 +13,15 @@ use tokio::task::JoinSet;
 
 use super::{Context, print};
 use crate::admin;
-use crate::app::{App, reachable};
+use crate::app::App;
 use crate::approval::webhook::Courier;
 use crate::audit::Audit;
 use crate::crypto::new_token;
 use crate::home::{Running, Visit};
 use crate::net::{Acceptor, Dialer, tls};
+use crate::pass::LINK_LIFE;
 use crate::proxy::Proxy;
-use crate::settings::{AuditOutput, Settings};
+use crate::settings::{AuditOutput, Settings, reachable};
 
 #[derive(Args)]
 pub struct Options {
@@ -86,7 +87,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     let app = App::open(home, lock, settings, Some(dialer.clone()), temporary).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;
-    let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output, app.usage.clone())?);
+    let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output, app.usage.clone(), app.tally.clone())?);
     app.tokens.admit_owner(&admin::owner_token(&app.home)?);
     app.tokens.admit_owner(&running.token);
     let router = admin::router(app.clone());
@@ -98,7 +99,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     }
 
     let mut proxy = Proxy::start(&app, &audit, dialer, router.clone(), (main, local_proxy), fixed)?;
-    let mut admins = JoinSet::new();
+    let (mut admins, router) = (JoinSet::new(), router.merge(admin::console::router(app.clone())));
     for (socket, tls) in [(admin, admin_tls)].into_iter().chain(local.map(|socket| (socket, None))) {
         admins.spawn(admin::serve(socket, tls, router.clone(), app.settings.limits));
     }
@@ -112,7 +113,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
         thread::spawn(move || deserted.send((visit.outlast_others(), visit)));
         print("ready\n")?;
     } else {
-        greet(&app, &running)?;
+        greet(&app, &running, &admin::console::owners_link(&app).await?)?;
     }
 
     let outcome = tokio::select! {
@@ -128,7 +129,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     audit.flush();
     // The answer to a refresh may hold the only copy of the next refresh token.
     app.vault.grants.settled().await;
-    outcome.and(app.usage.save().await)
+    outcome.and(app.save_figures().await)
 }
 
 /// Takes all the descriptors that it may, and keeps its memory, which holds every secret, out of core dumps.
@@ -139,10 +140,11 @@ pub fn protect_process() {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
 }
 
-fn greet(app: &App, running: &Running) -> Result<()> {
+fn greet(app: &App, running: &Running, link: &str) -> Result<()> {
     let home = app.home.root().display();
     let greeting = format!(
         "Keyward is serving {home}\n  proxy  {}\n  admin  {}  (its token is in state/owner.token)\n\n\
+         Open the console within {LINK_LIFE}, or get another link with `keyward console`:\n  {link}\n\n\
          Next, in another terminal:\n  \
          keyward secret set NAME    stores a key\n  \
          keyward check              checks the rules that you write in {home}/policies/main.toml\n  \
