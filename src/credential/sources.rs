@@ -136,7 +136,7 @@ async fn read_file(path: &Path) -> Read {
 }
 
 fn unreadable(error: std::io::Error) -> String {
-    format!("cannot be read ({})", error.kind())
+    format!("cannot be read: {error}")
 }
 
 /// Stops at the end, or once `done` has ended.
@@ -163,7 +163,7 @@ async fn run(home: &Path, program: &Path, arguments: &[String]) -> Read {
         command.env_remove(name);
     }
     let started = tokio::process::Command::from(command).spawn();
-    let mut running = Running(started.map_err(|error| format!("cannot be started ({})", error.kind()))?);
+    let mut running = Running(started.map_err(|error| format!("cannot be started: {error}"))?);
     let output = running.0.stdout.take().ok_or("has no output")?;
     // A daemon that it has started may hold the pipe open.
     let text = read_text(output, running.0.wait().then(|_| tokio::time::sleep(LAST_WORDS))).await?;

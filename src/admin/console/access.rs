@@ -15,7 +15,7 @@ use crate::admin::access::{self, Access, Connector, Switched};
 use crate::admin::auth::Actor;
 use crate::admin::error::{ApiError, Id, Params};
 use crate::app::App;
-use crate::policy::{Level, Policy, Scope};
+use crate::policy::{Action, Level, Policy, Scope};
 
 const MOST_SCOPES: usize = 24;
 
@@ -148,7 +148,7 @@ impl Place<'_> {
         let (id, card) = (&connector.switch.id, self.policy.card(&connector.switch.id).ok());
         let off = connector.tools.iter().filter(|tool| connector.switch.enabled && !tool.enabled).count();
         let title = html! {
-            a href=(self.address(&[("connector", id)])) { strong { (id) } } " "
+            a.opens href=(self.address(&[("connector", id)])) { strong { (id) } } " "
             @match &connector.connection {
                 Some(login) if login != id => (pill("", login)),
                 None if connector.switch.enabled && card.as_ref().is_some_and(|card| !card.variables.is_empty()) => (pill("warn", "No login")),
@@ -184,6 +184,9 @@ impl Place<'_> {
             .ok()
             .and_then(|level| self.policy.reach_of(level).login(id)?.connection.as_ref());
         let rule = |name: &str| rules?.rules.list().iter().find(|placed| placed.rule.name.as_deref() == Some(name));
+        // A switch makes no difference to a rule that denies, so those come last.
+        let mut tools = Vec::from_iter(&connector.tools);
+        tools.sort_by_key(|tool| rule(&tool.id).map(|placed| placed.rule.action));
         html! {
             section #connector { h2 { a href=(self.address(&[])) { "Connectors" } " / " (id) } div.rows { (self.connector(connector)) } }
             section #logins {
@@ -210,11 +213,16 @@ impl Place<'_> {
                     h2 { "Tools" }
                     p.quiet { "A tool that is on follows its rule. One that is off is refused." }
                     div.rows {
-                        @for tool in &connector.tools {
+                        @for tool in tools {
                             @let title = html! {
                                 strong { (tool.id) }
                                 @if let Some(placed) = rule(&tool.id) {
-                                    " " (pill("", format!("{:?}", placed.rule.action))) " " span.about.quiet { (placed.rule.why.as_deref().unwrap_or_default()) }
+                                    " " @match placed.rule.action {
+                                        Action::Allow => (pill("good", "Allows")),
+                                        Action::Ask => (pill("warn", "Asks")),
+                                        Action::Deny => (pill("bad", "Denies")),
+                                    }
+                                    " " span.about.quiet { (placed.rule.why.as_deref().unwrap_or_default()) }
                                 }
                             };
                             (self.switch(&format!("{id}.{}", tool.id), title, tool, *enabled))

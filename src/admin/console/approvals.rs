@@ -22,6 +22,7 @@ use crate::policy::{Email, ReasonKind};
 use crate::proxy::{INTERNAL_HOST, SSH_AGENT_PATH};
 
 const LONGEST_SHOWN_BODY: usize = 128 << 10;
+const LONG_URL: usize = 200;
 const MOST_AGENTS: usize = 12;
 
 pub fn pending(app: &App, actor: &Actor) -> Vec<Arc<Question>> {
@@ -134,7 +135,7 @@ fn sentence(shown: &approval::View, is_request: bool) -> Markup {
     html! {
         strong { (shown.agent) } " wants "
         @if is_request {
-            "to " code.request { span.method { (foreign(&shown.method)) } " " b { (foreign(host)) } (foreign(path)) }
+            "to " code.request.long[url.len() > LONG_URL] { span.method { (foreign(&shown.method)) } " " b { (foreign(host)) } (foreign(path)) }
             @if shown.subject.is_some() { " with " (subject) } @else { " with no credential" }
         } @else if shown.reasons.contains(&ReasonKind::Wanted) { "the secret " (subject)
         } @else if shown.reasons.contains(&ReasonKind::Widen) { "to send " (subject) " to more hosts"

@@ -28,7 +28,7 @@ pub async fn page(
     let content = html! {
         @if actor.is_owner() { (kill_switch(&app)) }
         section #live {
-            div.heading { h2 { (number(leases.len())) " live" } (listing.search("leases", &[], "Find by agent, conversation or label")) }
+            div.heading { h2 { (number(leases.len())) " live" } (listing.search("leases", &[], "Agent, conversation or label")) }
             div.rows { @for lease in listing.of(&leases) { (row(&app, &actor, lease)) } }
             @if leases.is_empty() { (empty("leases", "No live leases", html! { code { "keyward run" } " and " code { "keyward env" } " make one for each sandbox." })) }
             (listing.pager("leases", &[], leases.len()))

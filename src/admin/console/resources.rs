@@ -48,7 +48,7 @@ pub fn list(place: &Place, all: &[Row], listing: &Listing) -> Markup {
                         @let is_decided_here = row.source_scope.as_ref() == Some(place.scope);
                         div.row id={ "resource-" (row.id) } {
                             div.grow {
-                                p { a href=(place.address(&[("resource", &row.id)])) { strong { (row.id) } } }
+                                p { a.opens href=(place.address(&[("resource", &row.id)])) { strong { (row.id) } } }
                                 p.quiet {
                                     (place.caption(row.source_scope.as_ref(), is_decided_here))
                                     @if has_row(row) && !is_decided_here { ", which gives more than the row here" }
