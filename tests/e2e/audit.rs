@@ -122,3 +122,58 @@ async fn text_that_needs_escaping_stays_inside_its_field() {
     wire.reply().await.ok();
     assert_eq!(keyward.record(r#"/a"b\c"#).await["conversationId"], conversation);
 }
+
+/// The numbers of all the records that a query finds, page after page.
+async fn paged(keyward: &Keyward, query: &str) -> Vec<u64> {
+    let (mut numbers, mut before) = (Vec::new(), String::new());
+    for _ in 0..1000 {
+        let page = keyward.admin(&format!("GET /audit?{query}{before}"), Value::Null).await.ok().json();
+        numbers.extend(page["records"].as_array().unwrap().iter().filter_map(|record| record["number"].as_u64()));
+        match page["next"].as_u64() {
+            Some(next) => before = format!("&before={next}"),
+            None => return numbers,
+        }
+    }
+    panic!("the pages of {query} do not end");
+}
+
+#[tokio::test]
+async fn paging_through_a_long_log_loses_and_repeats_no_record() {
+    const COUNT: u64 = 6000;
+    let agent = |number: u64| match number {
+        _ if [0, 2999, COUNT - 1].contains(&number) => "rare",
+        _ if number.is_multiple_of(3) => "third",
+        _ => "common",
+    };
+    let (mut rng, mut log, mut starts) = (fastrand::Rng::with_seed(7), String::new(), Vec::new());
+    for number in 0..COUNT {
+        let path = "x".repeat(if number % 1000 == 500 { 200_000 } else { rng.usize(..1200) });
+        // A search of the bytes alone would take the inner field for the record's own.
+        let record = json!({"number": number, "agent": agent(number), "path": path, "labels": {"agent": "third"}});
+        starts.push(log.len());
+        log += &format!("{record}\n{}", if number == 4000 { "{\"agent\":\"rare\",\"cut short\n" } else { "" });
+    }
+    assert!(log.len() > 4 << 20);
+    let origin = Origin::start().await;
+    let home = Home::new(&allow_all()).reaching(origin.addr).without_library_logs();
+    std::fs::create_dir(home.path("state")).unwrap();
+    home.write("state/audit.jsonl", &log);
+    let keyward = home.serve().await;
+
+    let newest_first = || (0..COUNT).rev();
+    for limit in [1000, 337] {
+        assert!(paged(&keyward, &format!("limit={limit}")).await.into_iter().eq(newest_first()), "by {limit}");
+    }
+    for (name, limit) in [("third", 450), ("rare", 1), ("rare", 100), ("nobody", 100)] {
+        let expected = newest_first().filter(|number| agent(*number) == name);
+        assert!(paged(&keyward, &format!("agent={name}&limit={limit}")).await.into_iter().eq(expected), "{name}");
+    }
+    let later = paged(&keyward, &format!("limit=1000&after={}", starts[2500])).await;
+    assert!(later.into_iter().eq((2500..COUNT).rev()));
+
+    let end = keyward.admin("GET /audit?limit=1", Value::Null).await.json()["end"].clone();
+    keyward.agent.get("/new").await.ok();
+    let since = async || keyward.admin(&format!("GET /audit?after={end}"), Value::Null).await.json()["records"].clone();
+    let records = eventually("the new record", async || Some(since().await).filter(|new| *new != json!([]))).await;
+    assert_eq!((&records[0]["path"], &records[1]), (&json!("/new"), &Value::Null));
+}

@@ -15,6 +15,7 @@ mod bundles;
 mod certificates;
 mod confinement;
 mod connectors;
+mod console;
 mod control;
 mod credentials;
 mod docs;

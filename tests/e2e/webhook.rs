@@ -62,6 +62,20 @@ async fn the_standard_webhooks_library_verifies_questions_and_answers() {
 }
 
 #[tokio::test]
+async fn a_delivery_links_to_its_card_in_the_console() {
+    let receiver = receiver(204, "").await;
+    let (_origin, keyward) = start(receiver.addr, &ask_all(), "100ms").await;
+    let question = keyward.ask(&keyward.agent, get("/a")).await;
+
+    let path = format!("/console/approvals/{}", question["id"].as_str().unwrap());
+    let link = format!("http://{}{path}", keyward.server.admin);
+    assert_eq!(parsed(&arrival(&receiver, 0).await)["data"]["consoleUrl"], link);
+    let page = keyward.admin_as(None, &format!("GET {path}"), Value::Null).await.ok();
+    assert_contains(page.header("content-type").unwrap(), "text/html");
+    assert_lacks(&page.text(), "api.test");
+}
+
+#[tokio::test]
 async fn a_delivery_is_retried_under_one_id_across_a_crash() {
     let is_up = Arc::new(AtomicBool::new(false));
     let health = is_up.clone();
