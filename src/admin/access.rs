@@ -129,6 +129,9 @@ async fn write_row(app: &Arc<App>, actor: Actor, (id, scope): (String, String), 
         let found = whole.zip(shown(&caller, policy, (Section::Resources, &name)));
         let (whole, seen) = found.ok_or_else(|| ApiError::not_found("There is no such resource."))?;
         find(&caller, policy, &scope).ok_or_else(|| ApiError::not_found("There is no such scope."))?;
+        if !caller.may_set(policy, &scope) {
+            return Err(ApiError::forbidden("A member sets rows only within their org."));
+        }
         let rows = seen.get("access").and_then(Value::as_object);
         let written = rows.into_iter().flat_map(Fields::keys).find(|key| key.parse().as_ref() == Ok(&scope));
         let rows = with(rows, [(&*written.cloned().unwrap_or(scope.to_string()), serde_json::json!(mode))]);

@@ -6,6 +6,7 @@ mod activity;
 mod approvals;
 mod changes;
 mod chart;
+mod foreign;
 mod frame;
 mod leases;
 mod parts;
@@ -64,6 +65,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/approvals", only(READERS, get(approvals::page)))
         .route("/approvals/{id}", only(READERS, get(approvals::one)))
         .route("/approvals/{id}/body", only(READERS, get(approvals::body)))
+        .route("/approvals/{id}/headers", only(READERS, get(approvals::headers)))
         .route("/activity", only(OWNERS, get(activity::page)))
         .route("/activity/{offset}", only(OWNERS, get(activity::record)))
         .route("/access", only(READERS, get(access::page)))

@@ -73,11 +73,15 @@ pub async fn inventory(
     Extension(actor): Extension<Actor>,
     Params(Wait { wait }): Params<Wait>,
 ) -> Json<Inventory> {
-    Json(Inventory {
-        entries: entries(&app, &actor, &Found::all(&app, &actor).await, wait.unwrap_or(SOURCE_PATIENCE)).await,
-    })
+    let all = Found::all(&app, &actor).await;
+    let mut entries = entries(&app, &actor, &all, wait.unwrap_or(SOURCE_PATIENCE)).await;
+    for (entry, found) in entries.iter_mut().zip(&all) {
+        entry.credential = found.subject.as_ref().map(|_| found.credential());
+    }
+    Json(Inventory { entries })
 }
 
+/// Without their rules, which can be thousands.
 pub async fn entries(app: &App, actor: &Actor, subjects: &[Found], patience: Span) -> Vec<Entry> {
     let troubles = join_all(subjects.iter().map(|found| trouble(app, found, patience))).await;
     subjects.iter().zip(troubles).map(|(found, trouble)| entry(app, actor, found, trouble)).collect()
@@ -149,7 +153,7 @@ fn entry(app: &App, actor: &Actor, found: &Found, trouble: Option<Trouble>) -> E
             && source.is_none()
             && secret.as_ref().is_some_and(|secret| !secret.details.write_only),
         last_use: uses.filter(is_seen).max_by_key(|last| last.at),
-        credential: subject.map(|_| found.credential()),
+        credential: None,
         gate: subject.and_then(|subject| subject.gate.clone()),
         hosts: found.hosts().map(|list| Hosts {
             guard: found.guard() != Guard::Off,

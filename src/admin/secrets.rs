@@ -156,7 +156,7 @@ pub async fn set(
     check_name(&key)?;
     let turn = app.vault.turn().await;
     if written.overwrite == Some(false) && app.vault.get(&key).is_some() {
-        return Err(ApiError::conflict("key: a secret of that name is stored already."));
+        return Err(ApiError::conflict("A secret of that name is stored already."));
     }
     let old = app.vault.get(&key).map(|old| old.details.clone()).unwrap_or_default();
     store(&app, &actor, &turn, &key, (written.value(None)?, written.details(old)?)).await.map(|()| ok())

@@ -33,6 +33,9 @@ pub async fn issue(
     Extension(actor): Extension<Actor>,
     Sent(NewToken { role, email, org }): Sent<NewToken>,
 ) -> Answer<IssuedToken> {
+    if actor.session.is_some() {
+        return Err(ApiError::forbidden("A session of the console cannot make a token, which would outlast it."));
+    }
     if role == Role::Agent {
         return Err(ApiError::invalid("role: an agent has a lease, not a token."));
     }

@@ -74,9 +74,12 @@ pub async fn ask(
     }
 
     let named = hosts.iter().map(HostPattern::to_string).collect::<Vec<_>>().join(", ");
-    let effect = format!(
-        "A yes grants {key} to the agent {agent} for good. Unless policy says where it goes, it goes unasked to [{named}]"
-    );
+    let reach = if hosts.is_empty() {
+        String::new()
+    } else {
+        format!(". Unless it has hosts or other users, it then goes unasked to {named}")
+    };
+    let effect = format!("A yes grants {key} to the agent {agent} for good{reach}");
     let mut digest = Fingerprint::default();
     digest.field("wanted").field(&effect);
     let reason = Reason {
@@ -124,9 +127,11 @@ async fn give(app: &Arc<App>, by: &str, agent: &str, wish: &Shown) -> Result<(),
 /// What policy already says of a secret, which an owner must know and the agent must not.
 pub fn cautions(app: &App, key: &str) -> Vec<String> {
     let policy = app.policy.current();
-    let keepers = policy.users_of(key).iter().filter(|user| user.stays_here());
-    let keepers = keepers.map(|user| format!("No agent needs it: the connection {} makes tokens or signatures of it, and a yes lets it be sent as it is.", user.id));
-    let Some(subject) = policy.subject(key) else { return keepers.collect() };
+    let users = policy.users_of(key).iter().map(|user| match user.stays_here() {
+        true => format!("No agent needs it: the connection {} makes tokens or signatures of it, and a yes lets it be sent as it is.", user.id),
+        false => format!("The connection {} uses it too.", user.id),
+    });
+    let Some(subject) = policy.subject(key) else { return users.collect() };
     let grants = subject.grants.iter().map(Scope::to_string).collect::<Vec<_>>().join(", ");
     let cautions = [
         subject.delivery.hands_over().then(|| "Policy hands its value itself to the agent.".into()),
@@ -134,7 +139,7 @@ pub fn cautions(app: &App, key: &str) -> Vec<String> {
             .then(|| "Its guard is off, so it can go to any host that egress allows.".into()),
         (!grants.is_empty()).then(|| format!("It is granted to {grants}.")),
     ];
-    keepers.chain(cautions.into_iter().flatten()).collect()
+    users.chain(cautions.into_iter().flatten()).collect()
 }
 
 pub fn is_wish(question: &Question) -> bool {
@@ -194,7 +199,6 @@ pub async fn form(State(app): State<Arc<App>>, Id(token): Id) -> Page {
             @for caution in cautions(&app, key) { p { strong { (caution) } } }
             p { "It can have the value sent, unasked, to these hosts:" }
             ul { @for host in written.unwrap_or(&wish.hosts) { li { code { (host) } } } }
-            @for user in policy.users_of(key) { p { "The connection " code { (user.id) } " will use it too." } }
             form method="post" {
                 label { "Value " input type="password" name="value" required autocomplete="off" autofocus; }
                 button.primary { "Store and grant" }

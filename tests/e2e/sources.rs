@@ -317,7 +317,7 @@ async fn run_hides_what_sources_read_and_what_unlocks_them() {
 async fn run_does_not_start_where_the_agent_could_change_a_source_or_see_one_appear() {
     let user = User::each().next().unwrap();
     user.sh(
-        "mkdir -p ~/.keyward/policies ~/plugins tools; touch get.py tools/get.py; ln -s ~/project/get.py ~/link.py",
+        "mkdir -p ~/.keyward/policies ~/plugins ~/modules tools; ln -s /bin/sh python; touch get.py tools/get.py; ln -s ~/project/get.py ~/link.py",
     )
     .await
     .ok();
@@ -327,12 +327,15 @@ async fn run_does_not_start_where_the_agent_could_change_a_source_or_see_one_app
         ("command = ['python3', '~/project/get.py']", "", "could change"),
         ("command = ['python3', '~/project/not-yet.py']", "", "could change"),
         ("command = ['python3', '~/link.py']", "", "could change"),
+        ("command = ['~/project/python', '-c', 'print(1)']", "", "could change"),
+        ("command = ['sh', '-c', 'python3 ~/project/get.py']", "", "could change"),
+        ("command = ['echo', 'a-value']", "--write ~/modules", "could change"),
         ("command = ['echo', 'a-value']", "--write ~/plugins", "could change"),
         ("file = '~/project/not-yet'", "", "create it first"),
         ("file = '~/.later/key'", "", "create it first"),
     ] {
         set(source);
-        let run = format!("PATH=$PATH:~/plugins keyward run {flags} -- echo ran");
+        let run = format!("PATH=$PATH:~/plugins PYTHONPATH=~/modules keyward run {flags} -- echo ran");
         assert_contains(&user.sh(&run).await.failed(), complaint);
     }
     set("command = ['python3', '~/project/tools/get.py']");

@@ -196,6 +196,10 @@ pub struct Admin {
 
 impl Admin {
     pub async fn call(&mut self, line: &str, body: Value) -> Result<Value> {
+        Ok(serde_json::from_str(self.text(line, body).await?)?)
+    }
+
+    pub async fn text(&mut self, line: &str, body: Value) -> Result<&str> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let head = format!(
             "{line} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Length: {}\r\n\r\n",
@@ -203,7 +207,7 @@ impl Admin {
             body.len()
         );
         exchange(&mut self.tcp, [head.as_bytes(), body.as_bytes()], 200, &mut self.buffer).await?;
-        Ok(serde_json::from_slice(&self.buffer)?)
+        Ok(str::from_utf8(&self.buffer)?)
     }
 }
 

@@ -295,25 +295,10 @@ impl Bench {
         Ok(time)
     }
 
-    /// Times the commands that read every audit record. Each has a path of its own, and a tenth were asked about.
+    /// Times the commands that read every audit record.
     fn history(&self, rounds: usize) -> Result<String> {
         self.write_home("history", free_port()?)?;
-        let mut log = BufWriter::new(File::create(self.path("history/state/audit.jsonl"))?);
-        for number in 0..RECORDS {
-            let (method, decision, rule) =
-                if number % 10 == 0 { ("PATCH", "ask", "default") } else { ("GET", "allow", "read") };
-            let (id, path) = ("0123456789abcdef", format!("/repos/acme/app{}/milestones/{number}", number % 97));
-            let record = json!({
-                "time": number, "requestId": format!("{number:024x}"), "agent": "default", "leaseId": id,
-                "conversationId": null, "labels": {}, "client": "127.0.0.1:40000", "method": method,
-                "host": "api.github.com", "port": 443, "path": path, "operation": null, "leaseHasTerms": false,
-                "policyVersion": id, "secretVersion": 1, "decision": decision, "subject": "github", "rule": rule,
-                "error": null, "approvedBy": null, "status": 200, "bytesUp": 0, "bytesDown": 1024, "scrubbed": 0,
-                "durationMs": 80,
-            });
-            writeln!(log, "{record}")?;
-        }
-        log.flush()?;
+        write_records(&self.path("history/state/audit.jsonl"))?;
         let learn = self.row("history", &["learn"], "/repos/acme/app96/milestones/*", rounds)?;
         let replay = self.row("history", &["check", "--replay"], &format!("Of {RECORDS} recorded"), rounds)?;
         Ok(format!("### A million audit records\n\n{TIMES}{learn}{replay}"))
@@ -363,6 +348,26 @@ impl Bench {
         ensure!(installed["packages"].as_object().map(Map::len) == Some(PACKAGES), "packages are missing");
         Ok(time)
     }
+}
+
+/// Each has a path of its own, and a tenth were asked about.
+pub fn write_records(file: &Path) -> Result<()> {
+    let mut log = BufWriter::new(File::options().create(true).append(true).open(file)?);
+    for number in 0..RECORDS {
+        let (method, decision, rule) =
+            if number % 10 == 0 { ("PATCH", "ask", "default") } else { ("GET", "allow", "read") };
+        let (id, path) = ("0123456789abcdef", format!("/repos/acme/app{}/milestones/{number}", number % 97));
+        let record = json!({
+            "time": number, "requestId": format!("{number:024x}"), "agent": "default", "leaseId": id,
+            "conversationId": null, "labels": {}, "client": "127.0.0.1:40000", "method": method,
+            "host": "api.github.com", "port": 443, "path": path, "operation": null, "leaseHasTerms": false,
+            "policyVersion": id, "secretVersion": 1, "decision": decision, "subject": "github", "rule": rule,
+            "error": null, "approvedBy": null, "status": 200, "bytesUp": 0, "bytesDown": 1024, "scrubbed": 0,
+            "durationMs": 80,
+        });
+        writeln!(log, "{record}")?;
+    }
+    Ok(log.flush()?)
 }
 
 /// The credential as the `github` connector sends it to git's routes.

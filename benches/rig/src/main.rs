@@ -3,6 +3,7 @@
 mod backend;
 mod client;
 mod commands;
+mod console;
 mod load;
 mod peers;
 mod process;
@@ -35,7 +36,7 @@ struct Options {
     /// The workloads to run [default: all]
     #[arg(value_parser = ["keep-alive", "http2", "connect", "download", "download-text", "upload", "idle",
         "scale", "http1-origin", "leases", "edits", "yes", "latency", "post", "body-rule", "forms", "push", "gzip",
-        "brotli", "events", "websocket", "refusals", "hosts", "far-download", "far-upload",
+        "brotli", "events", "websocket", "refusals", "hosts", "far-download", "far-upload", "console",
         "run", "clone", "npm", "load", "history"])]
     workloads: Vec<String>,
     /// Only these peers
@@ -102,6 +103,9 @@ async fn compare_peers(options: &Options) -> Result<()> {
         let results = run(options, &stage, workload).await.context(workload.id)?;
         println!("{}", report::table(workload, &results));
         charted.extend(CHARTED.contains(&workload.id).then_some((workload, results)));
+    }
+    if options.wants("console") {
+        println!("{}", console::run(&stage, &options.keyward).await?);
     }
     if let Some(file) = &options.chart {
         std::fs::write(file, report::chart(&charted))?;

@@ -112,17 +112,17 @@ impl Peer {
             }
             _ => start_keyward(kind, stage, keyward, &mut route).await?,
         };
-        let _parked = if kind == Kind::Parked { park(&route).await? } else { Vec::new() };
+        let _parked = if kind == Kind::Parked { park(&route, 50).await? } else { Vec::new() };
         Ok(Self { process, route, _parked })
     }
 }
 
-/// Opens 10,000 questions under a lease of their own.
-async fn park(route: &Route) -> Result<Vec<h2::client::ResponseFuture>> {
+/// Opens 200 questions on each connection, under a lease of their own.
+pub async fn park(route: &Route, connections: usize) -> Result<Vec<h2::client::ResponseFuture>> {
     let mut admin = route.admin().await?;
     let lease = admin.call("POST /leases", json!({"agent": "default"})).await?;
     let (route, mut parked) = (Route { token: lease["token"].as_str().map(String::from), ..route.clone() }, Vec::new());
-    for _ in 0..50 {
+    for _ in 0..connections {
         let mut connection = Http2::open(&route, &Call::get("/v1/ask")).await?;
         for _ in 0..200 {
             parked.push(connection.begin_distinct(parked.len()).await?);

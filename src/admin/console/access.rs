@@ -88,7 +88,7 @@ impl Place<'_> {
         html! {
             @match source {
                 _ if is_written => span.here { "Set here" },
-                Some(source) if source == self.scope => "Follows what is set here",
+                Some(source) if source == self.scope => "Follows a connection or a switch of this scope",
                 Some(source) => { "Inherited from " (source) }
                 None => "Not set anywhere",
             }
@@ -126,6 +126,7 @@ impl Place<'_> {
         html! {
             section #connectors {
                 h2 { "Connectors" }
+                @if !self.may_set() { p.quiet { "A member sets switches only within their own org." } }
                 div.rows { @for connector in &set { (self.connector(connector)) } }
                 @if set.is_empty() { (empty("access", "Nothing is switched on", html! { "Add a connection to the policy, or switch on a connector that needs no key." })) }
                 details #unset .more { summary { (unset.len()) " more, which are off" } div.rows { @for connector in unset { (self.connector(connector)) } } }

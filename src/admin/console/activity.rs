@@ -91,10 +91,11 @@ pub async fn page(
 }
 
 fn filters(filter: &Filter, is_filtered: bool) -> Markup {
+    let Filter { agent, subject, host, conversation, .. } = filter;
     html! {
         form #filters .filters action="/console/activity" role="search" {
             input type="hidden" name="range" value=(filter.range);
-            @for ((name, value), label) in filter.fields().into_iter().zip(["Agent", "Credential", "Host", "Conversation"]) {
+            @for (name, value, label) in [("agent", agent, "Agent"), ("subject", subject, "Credential"), ("host", host, "Host"), ("conversation", conversation, "Conversation")] {
                 input name=(name) value=(value) placeholder=(label) aria-label=(label) autocapitalize="off";
             }
             select name="decision" aria-label="Decision" data-submit {
@@ -118,6 +119,11 @@ fn count(record: &Fields, field: &str) -> Option<i64> {
 fn row(record: &Fields, offset: u64) -> Markup {
     let (_, tone, decision) =
         DECISIONS.into_iter().find(|(name, ..)| *name == text(record, "decision")).unwrap_or_default();
+    let (tone, decision) = match (text(record, "error"), text(record, "approvedBy")) {
+        ("approval_denied", _) => ("bad", "Denied"),
+        (_, "") => (tone, decision),
+        _ => ("good", "Approved"),
+    };
     html! {
         details id={ "at-" (offset) } data-load={ "/console/view/activity/" (offset) } {
             summary {

@@ -20,9 +20,12 @@ use crate::approval::{self, Question, Release, Status};
 use crate::config::Size;
 use crate::policy::{Email, ReasonKind};
 use crate::proxy::{INTERNAL_HOST, SSH_AGENT_PATH};
+use crate::text::excerpt;
 
-const LONGEST_SHOWN_BODY: usize = 128 << 10;
-const LONG_URL: usize = 200;
+const LONGEST_SHOWN_BODY: usize = 32 << 10;
+/// In a list, which is fetched again and again.
+const LONGEST_LISTED: usize = 1500;
+const MANY_QUESTIONS: usize = 12;
 const MOST_AGENTS: usize = 12;
 
 pub fn pending(app: &App, actor: &Actor) -> Vec<Arc<Question>> {
@@ -48,14 +51,20 @@ pub async fn page(
     let mut questions = pending(&app, &actor);
     let agents = by_agent(&questions, &listing.q);
     questions.retain(|question| listing.q.is_empty() || question.asked.terms.agent == listing.q);
-    let notify = html! { button #notify type="button" hidden { (icon("bell")) "Notify me" } };
+    let notify = html! { button #notify type="button" { (icon("bell")) "Notify me" } };
     frame(&app, &actor).around(
         notify,
         html! {
             (agents)
             div #cards { @for question in listing.of(&questions) { (card(&app, &actor, question)) } }
             @if questions.is_empty() {
-                (empty("approvals", "Nothing is waiting", html! { "When a rule or a gate asks about a request, it appears here at once." }))
+                (empty("approvals", "Nothing is waiting", html! {
+                    @match &actor.holder.email {
+                        _ if actor.is_owner() => "When a rule or a gate asks about a request, it appears here at once.",
+                        Some(own) => { "A question appears here if its rule or gate names " (own) " among its approvers." }
+                        None => "Your token has no email, so no question can name you.",
+                    }
+                }))
             } @else {
                 (listing.pager("approvals", &[], questions.len()))
                 p #keys .keys.quiet { kbd { "J" } kbd { "K" } " choose a card. Then a button's letter presses it, and " kbd { "N" } " writes a note." }
@@ -69,7 +78,7 @@ pub async fn page(
 pub async fn one(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(id): Id) -> View {
     let hint = html! { "It has been forgotten, or it is not yours to answer." };
     let shown = match find(&app, &actor, &id) {
-        Ok(question) => card(&app, &actor, &question),
+        Ok(question) => card_within(&app, &actor, &question, usize::MAX),
         Err(_) => empty("approvals", "There is no such question", hint),
     };
     frame(&app, &actor)
@@ -87,7 +96,7 @@ fn by_agent(questions: &[Arc<Question>], chosen: &str) -> Markup {
     };
     html! {
         div #agents .chips {
-            @if !chosen.is_empty() || (counts.len() > 1 && questions.len() > MOST_AGENTS) {
+            @if !chosen.is_empty() || (counts.len() > 1 && questions.len() > MANY_QUESTIONS) {
                 (chip("", "All", questions.len()))
                 @for (agent, count) in counts.iter().take(MOST_AGENTS) { (chip(agent, agent, *count)) }
             }
@@ -96,19 +105,26 @@ fn by_agent(questions: &[Arc<Question>], chosen: &str) -> Markup {
 }
 
 pub fn card(app: &App, actor: &Actor, question: &Question) -> Markup {
-    let shown = described(app, actor, question);
+    card_within(app, actor, question, LONGEST_LISTED)
+}
+
+/// A card is never clipped, and one that is cut cannot be allowed: what matters could be in the part that is missing.
+fn card_within(app: &App, actor: &Actor, question: &Question, longest: usize) -> Markup {
+    let mut shown = described(app, actor, question);
+    let is_cut = [&shown.url, &shown.summary].iter().any(|text| text.chars().nth(longest).is_some());
+    (shown.url, shown.summary) = (excerpt(&shown.url, longest), excerpt(&shown.summary, longest));
     let length = question.body().map_or(0, |body| body.length);
     let is_request = !shown.url.starts_with(&format!("http://{INTERNAL_HOST}/"));
     html! {
         article.card id=(shown.id) tabindex="-1" {
             h2 { (sentence(&shown, is_request)) }
             p.why { @for kind in &shown.reasons { (pill("warn", reason(*kind))) " " } (foreign(shown.why.as_deref().unwrap_or_default())) }
-            @if !shown.summary.is_empty() { pre.summary tabindex="0" { (foreign(&shown.summary)) } }
+            @if !shown.summary.is_empty() {
+                @if !is_request && !shown.url.ends_with(SSH_AGENT_PATH) { p.quiet { "The agent says:" } }
+                pre { (foreign(&shown.summary)) }
+            }
             @if is_request {
-                details {
-                    summary { "Headers" }
-                    pre { @for (name, value) in &shown.headers { b { (foreign(name)) ": " } (foreign(value)) "\n" } }
-                }
+                details data-load={ "/console/view/approvals/" (shown.id) "/headers" } { summary { "Headers" } div data-loaded {} }
             }
             @if length > 0 {
                 details data-load={ "/console/view/approvals/" (shown.id) "/body" } {
@@ -116,7 +132,7 @@ pub fn card(app: &App, actor: &Actor, question: &Question) -> Markup {
                     div data-loaded {}
                 }
             }
-            @if shown.state == Status::Pending { (choices(&shown, actor)) } @else { (outcome(&shown)) }
+            @if shown.state == Status::Pending { (choices(&shown, actor, is_cut)) } @else { (outcome(&shown)) }
             p.facts.quiet {
                 span { "Asked " (ago(shown.created_at)) }
                 @if shown.state == Status::Pending { span { "Expires " (ago(shown.expires_at)) } }
@@ -135,7 +151,7 @@ fn sentence(shown: &approval::View, is_request: bool) -> Markup {
     html! {
         strong { (shown.agent) } " wants "
         @if is_request {
-            "to " code.request.long[url.len() > LONG_URL] { span.method { (foreign(&shown.method)) } " " b { (foreign(host)) } (foreign(path)) }
+            "to " code.request { span.method { (foreign(&shown.method)) } " " b { (foreign(host)) } (foreign(path)) }
             @if shown.subject.is_some() { " with " (subject) } @else { " with no credential" }
         } @else if shown.reasons.contains(&ReasonKind::Wanted) { "the secret " (subject)
         } @else if shown.reasons.contains(&ReasonKind::Widen) { "to send " (subject) " to more hosts"
@@ -153,7 +169,7 @@ fn reason(kind: ReasonKind) -> &'static str {
     }
 }
 
-fn choices(shown: &approval::View, actor: &Actor) -> Markup {
+fn choices(shown: &approval::View, actor: &Actor, is_cut: bool) -> Markup {
     let may_allow =
         shown.approvers.is_empty() || actor.holder.email.as_ref().is_some_and(|own| shown.approvers.contains(own));
     let is_lasting = shown.reasons.iter().any(|kind| matches!(kind, ReasonKind::Wanted | ReasonKind::Widen));
@@ -168,6 +184,8 @@ fn choices(shown: &approval::View, actor: &Actor) -> Markup {
             div.actions {
                 @if let Some(link) = &shown.link {
                     a.button.primary href=(link) target="_blank" rel="noopener" { "Supply the value" }
+                } @else if is_cut {
+                    a.button.primary href={ "/console/approvals/" (shown.id) } { "Read all of it" }
                 } @else if may_allow {
                     (yes(if is_lasting { "Allow" } else { "Allow once" }, "A", "use"))
                     @if shown.longer_yes_covers.is_some() { (yes("For 15 minutes", "M", "15m")) (yes("For the conversation", "C", "conversation")) }
@@ -223,6 +241,11 @@ fn standing(releases: &[Release]) -> Markup {
     }
 }
 
+pub async fn headers(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(id): Id) -> View {
+    let headers = &find(&app, &actor, &id)?.asked.request.headers;
+    view(html! { pre { @for (name, value) in headers { b { (foreign(name)) ": " } (foreign(value)) "\n" } } })
+}
+
 pub async fn body(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>, Id(id): Id) -> View {
     let spool = find(&app, &actor, &id)?.body().ok_or_else(|| ApiError::not_found("This question is closed."))?;
     let (mut frames, mut start) = (spool.read(), Vec::new());
@@ -232,13 +255,10 @@ pub async fn body(State(app): State<Arc<App>>, Extension(actor): Extension<Actor
         start.extend(frame.map_err(anyhow::Error::from_boxed)?.into_data().unwrap_or_default());
     }
     start.truncate(LONGEST_SHOWN_BODY);
+    let text: String =
+        start.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect();
     view(html! {
-        pre tabindex="0" {
-            @for chunk in start.utf8_chunks() {
-                (foreign(chunk.valid()))
-                @if !chunk.invalid().is_empty() { mark { (chunk.invalid().escape_ascii()) } }
-            }
-        }
+        pre { (foreign(&text)) }
         p {
             @if spool.length > start.len() { strong { "Only the first " (Size(start.len())) " are shown. " } }
             button.link type="button" data-download={ "/approvals/" (id) "/body" } { "Download all " (Size(spool.length)) }

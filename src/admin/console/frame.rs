@@ -11,6 +11,7 @@ use super::{ISSUERS, OWNERS, READERS, View, approvals, leases, view};
 use crate::admin::auth::Actor;
 use crate::admin::error::Params;
 use crate::app::App;
+use crate::text::excerpt;
 use crate::token::Role;
 
 const PAGES: [(&str, &[Role]); 6] = [
@@ -60,7 +61,7 @@ impl Frame<'_> {
                 }
             }
             main id=(title.to_lowercase()) data-title={ (count) (title) " · Keyward" } {
-                div #banners { (banners(app, actor)) }
+                div #banners { (banners(app, actor, title)) }
                 div.heading { div { h1 { (title) } p.quiet { (about) } } div.actions { (tools) } }
                 (content)
             }
@@ -68,7 +69,8 @@ impl Frame<'_> {
     }
 }
 
-fn banners(app: &App, actor: &Actor) -> Markup {
+fn banners(app: &App, actor: &Actor, title: &str) -> Markup {
+    let suspended = app.suspensions.list();
     html! {
         @if let Some(problem) = app.policy.error() {
             div #policy-error .banner.warn role="alert" {
@@ -76,10 +78,15 @@ fn banners(app: &App, actor: &Actor) -> Markup {
                 @if actor.is_owner() { pre { (foreign(&problem.to_string())) } }
             }
         }
-        @if app.suspensions.list().contains("instance") {
+        @if suspended.contains("instance") {
             div #stopped .banner.bad role="alert" {
                 p { strong { "All agents are stopped." } " Every request is refused until an owner resumes them." }
                 @if actor.is_owner() { (leases::resume("instance")) }
+            }
+        } @else if actor.is_owner() && title != "Leases" && !suspended.is_empty() {
+            div #some-stopped .banner.bad {
+                p { strong { "Stopped:" } " " (excerpt(&Vec::from_iter(suspended.iter().map(String::as_str)).join(", "), 200)) }
+                a.button href="/console/leases" { "Kill switch" }
             }
         }
     }

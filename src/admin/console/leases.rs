@@ -67,7 +67,7 @@ fn kill_switch(app: &App) -> Markup {
         section #kill-switch .rows {
             div #stop-all .row {
                 div.grow { p { strong { "Kill switch" } } p.quiet { "It holds at once, whatever policy says." } }
-                form.actions data-call="PUT /suspensions/{target}" data-done="Stopped" {
+                form.actions data-call="PUT /suspensions/{target}" data-confirm="Stop it? Its requests are refused until you resume it." data-done="Stopped" {
                     input name="target" required placeholder="agent:NAME, or a credential" aria-label="What to stop" autocapitalize="off";
                     button { "Stop" }
                 }

@@ -7,25 +7,10 @@ use percent_encoding::utf8_percent_encode;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub use super::foreign::foreign;
 use crate::scrub::URL_ESCAPED;
-use crate::text::is_hidden;
 
 pub const ROWS: usize = 50;
-
-/// Somebody else's text. maud escapes its markup; this spells out what would be invisible, or reorder its neighbours.
-pub fn foreign(text: &str) -> Markup {
-    let is_spelled = |c: char| c != '\n' && is_hidden(c);
-    html! {
-        bdi {
-            @for piece in text.split_inclusive(is_spelled) {
-                @match piece.chars().next_back().filter(|last| is_spelled(*last)) {
-                    Some(last) => { (piece.trim_end_matches(last)) mark { (last.escape_default()) } }
-                    None => (piece),
-                }
-            }
-        }
-    }
-}
 
 pub fn brand() -> Markup {
     html! { span.brand { img src="/console/assets/logo.svg" alt="" width="26" height="26"; "Keyward" } }

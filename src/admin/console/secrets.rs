@@ -155,7 +155,7 @@ fn actions(app: &App, found: &Found, entry: &Entry) -> Markup {
         }
         @if entry.revealable { button type="button" data-reveal=(key) { "Reveal" } }
         @if stored.is_some() {
-            @let confirm = Some(format!("Remove {key}? Requests that need it will be refused. It can be restored for 30 days."));
+            @let confirm = Some(format!("Remove {key}? Requests that need it will be refused. For 30 days, `keyward secret restore` brings it back."));
             (Button { label: "Remove", call: format!("DELETE /secrets/{key}"), class: "deny", confirm, done: Some("Removed"), body: None })
         }
     }

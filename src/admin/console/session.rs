@@ -60,7 +60,12 @@ pub fn presented(app: &App, headers: &HeaderMap) -> Result<Option<Session>, ApiE
     let Some(key) = headers.get(HEADER).and_then(|key| key.to_str().ok()) else { return Ok(None) };
     check_origin(app, headers)?;
     let pairs = headers.get_all(COOKIE).iter().filter_map(|list| list.to_str().ok()).flat_map(|list| list.split(';'));
-    let cookie = pairs.filter_map(|pair| pair.trim().split_once('=')).find(|(name, _)| *name == cookie_name(app));
+    // One that another port has planted under a longer path comes first.
+    let cookie = Vec::from_iter(pairs)
+        .into_iter()
+        .rev()
+        .filter_map(|pair| pair.trim().split_once('='))
+        .find(|(name, _)| *name == cookie_name(app));
     Ok(cookie.map(|(_, cookie)| Session { cookie: cookie.into(), key: key.into() }))
 }
 

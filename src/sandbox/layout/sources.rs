@@ -15,6 +15,9 @@ use crate::sandbox::files::way_to;
 /// They hold too much else to be hidden for one file's sake.
 const SHARED: [&str; 6] = ["/opt", "/var", "/var/lib", "/usr/lib", "/usr/libexec", "/usr/share"];
 
+const SEARCH_PATHS: &str =
+    "PATH PYTHONPATH PYTHONHOME NODE_PATH RUBYLIB GEM_PATH PERL5LIB CLASSPATH LD_LIBRARY_PATH LD_PRELOAD BASH_ENV";
+
 #[derive(Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SourcePaths {
@@ -22,7 +25,7 @@ pub struct SourcePaths {
     pub files: BTreeSet<PathBuf>,
     /// The programs of commands, and those of their arguments that may be files.
     words: BTreeSet<PathBuf>,
-    /// Where commands look for programs.
+    /// Where commands look for programs and libraries.
     search_path: BTreeSet<PathBuf>,
 }
 
@@ -37,15 +40,19 @@ impl SourcePaths {
                 // Any other word could be a secret, which an issuer must not read.
                 let is_in_folder =
                     |path: &PathBuf| path.parent().is_some_and(|folder| folder != home && folder.is_dir());
-                let named = arguments.iter().map(|word| locate(home, word.as_ref()));
+                let inner = arguments
+                    .iter()
+                    .flat_map(|word| word.split(|c: char| c.is_whitespace() || "=;&|<>()'\"".contains(c)));
+                let inner = inner.filter(|part| part.starts_with('/') || part.starts_with("~/"));
+                let named = arguments.iter().map(String::as_str).chain(inner).map(|word| locate(home, word.as_ref()));
                 self.words.extend(named.filter(|path| path.exists() || is_in_folder(path)));
-                let folders = std::env::var_os("PATH")
-                    .map(|list| Vec::from_iter(std::env::split_paths(&list)))
-                    .unwrap_or_default();
-                let folders = folders.iter().map(|folder| home.join(folder));
+                let folders = |name| {
+                    let list = std::env::var_os(name).unwrap_or_default();
+                    Vec::from_iter(std::env::split_paths(&list).map(|folder| home.join(folder)))
+                };
                 // A link in a safe folder can lead to one that is not.
-                let found = folders.clone().map(|folder| folder.join(program)).find(|path| path.is_file());
-                self.search_path.extend(folders.chain(found));
+                let found = folders("PATH").into_iter().map(|folder| folder.join(program)).find(|path| path.is_file());
+                self.search_path.extend(SEARCH_PATHS.split_whitespace().flat_map(folders).chain(found));
                 self.words.extend((program.components().count() > 1).then(|| locate(home, program)));
             }
         }
@@ -60,18 +67,28 @@ impl Draft {
         variables: &Variables,
     ) -> Result<()> {
         // Guarding the file would not do: a script loads its neighbours.
-        for path in paths.words.iter().chain(&paths.search_path) {
+        let words = paths.words.iter().map(|path| (path, "Move it out of the writable folders, or pass --hide"));
+        let searched =
+            paths.search_path.iter().map(|path| (path, "Start the server without it in PATH, PYTHONPATH or the like"));
+        for (path, remedy) in words.chain(searched) {
+            let way = way_to(path);
             ensure!(
-                self.final_mount(path) != Mount::Writable,
-                "a secret's `command` runs outside the sandbox, and depends on {}, which the agent could change. Move that \
-                 out of the writable folders or off the server's PATH, or hide its folder with --hide",
+                way.iter()
+                    .filter(|step| step.is_symlink())
+                    .chain(way.last())
+                    .all(|step| *self.at(step) != Mount::Writable),
+                "a secret's `command` runs outside the sandbox, and depends on {}, which the agent could change. {remedy}",
                 path.display()
             );
             self.pin(path);
         }
         let programs = Vec::from_iter(search_path(variables).filter_map(|folder| folder.canonicalize().ok()));
         let is_shared_program = |path: &Path| {
-            path.parent().and_then(|folder| folder.canonicalize().ok()).is_some_and(|own| programs.contains(&own))
+            let folders = [
+                path.parent().and_then(|folder| folder.canonicalize().ok()),
+                path.canonicalize().ok().map(|real| real.with_file_name("")),
+            ];
+            folders.iter().flatten().any(|folder| programs.contains(folder))
         };
         paths.words.iter().filter(|path| path.is_file() && !is_shared_program(path)).for_each(|path| self.hide(path));
 

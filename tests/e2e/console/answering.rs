@@ -95,8 +95,9 @@ async fn keys_answer_only_the_chosen_card_and_none_while_a_note_is_typed() {
     assert_eq!((&denied["state"], &denied["note"]), (&json!("denied"), &json!("jam and cake")));
     assert_eq!(keyward.questions().await.len(), 3);
 
-    // The choice does not pass to another card by itself, so the first key of each does nothing.
-    for (keys, path) in [("djjm", "/three"), ("dja", "/one"), ("djc", "/four")] {
+    // The choice does not pass to another card by itself, so the first key of each does nothing. Then J
+    // goes on where the last card stood.
+    for (keys, path) in [("djm", "/three"), ("djka", "/one"), ("djc", "/four")] {
         page.type_in(keys).await;
         page.card(path).goes().await;
     }
@@ -141,14 +142,14 @@ async fn only_a_person_on_the_gate_releases_it_by_the_page_or_by_a_call_from_it(
 #[tokio::test]
 async fn the_exact_body_is_shown_up_to_a_limit_and_downloads_whole() {
     let (_origin, keyward) = start(&api(RULES)).await;
-    let filler = "a line of filler\n".repeat(4000);
+    let filler = "a line of filler\n".repeat(1000);
     let body = [b"start \xff\0 ", filler.as_bytes(), b"middle\n", filler.as_bytes(), b"the tail", &noise(999)].concat();
     keyward.ask(&keyward.agent, post("/upload", body.clone())).await;
     let page = Page::owners(&keyward, "").await;
 
     page.css("summary").with("Exact body").click().await;
     let exact = page.css("details").with("Exact body");
-    for text in [r"start \xff\u{0} a line", "middle", "Only the first 128"] {
+    for text in [r"start \xff\u{0} a line", "middle", "Only the first 32"] {
         exact.shows(text).await;
     }
     assert_lacks(&exact.text().await, "the tail");
@@ -194,4 +195,20 @@ async fn a_notification_comes_once_it_is_asked_for_and_opens_its_card() {
     page.link("All approvals").appears().await;
     page.any("article").shows(url).await;
     assert_eq!(page.any("article").count().await, 1);
+}
+
+#[tokio::test]
+async fn a_card_that_is_cut_must_be_opened_before_it_can_be_allowed() {
+    let (_origin, keyward) = start(&api(RULES)).await;
+    let question = keyward.ask(&keyward.agent, refund(&format!("/{}/transfer", "x".repeat(3000)))).await;
+    let page = Page::owners(&keyward, "").await;
+    let card = page.card("[cut: ");
+    card.shows("Read all of it").await;
+    assert_lacks(&card.text().await, "Allow once");
+
+    page.css("a").with("Read all of it").click().await;
+    page.card("/transfer").shows("Allow once").await;
+    page.type_in("ja").await;
+    page.card("/transfer").shows("Allowed").await;
+    assert_eq!(keyward.look_up(&question).await["state"], "allowed");
 }

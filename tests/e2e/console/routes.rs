@@ -99,7 +99,7 @@ async fn a_member_sets_and_removes_only_the_rows_of_their_own_org() {
 
     for (resource, scope, mode, status) in [
         ("book", "org:zebra", Some("read"), 404),
-        ("book", "instance", Some("read"), 422),
+        ("book", "instance", Some("read"), 403),
         ("book", "team:research", Some("none"), 422),
         ("book", "nonsense", Some("read"), 422),
         ("common", "org:zebra", None, 404),

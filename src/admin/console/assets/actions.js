@@ -1,6 +1,6 @@
 // What links, buttons and forms do. The markup says which call each makes.
 
-import { call } from "./api.js";
+import { Refused, call } from "./api.js";
 import { find, parse, toast } from "./dom.js";
 import { go, refresh } from "./page.js";
 
@@ -30,11 +30,16 @@ function fieldsOf(form) {
   return fields.filter((field) => field.value).map((field) => [field.name, pasted.get(field) ?? field.value]);
 }
 
+/** Those whose call is under way. */
+const busy = new WeakSet();
+
 /** @param {HTMLElement} control A button or a form. */
 async function act(control) {
   const form = control.closest("form");
   const data = { ...form?.dataset, ...control.dataset };
-  if (!data.call || (data.confirm && !(await confirmed(data.confirm, control.textContent ?? "")))) return;
+  if (!data.call || busy.has(form ?? control)) return;
+  if (data.confirm && !(await confirmed(data.confirm, (form?.querySelector("button") ?? control).textContent ?? ""))) return;
+  busy.add(form ?? control);
   let line = data.call;
   const body = JSON.parse(data.body ?? "{}");
   for (const [name, value] of fieldsOf(form)) {
@@ -46,13 +51,17 @@ async function act(control) {
     await call(line, { body, version: data.version });
     form?.reset();
     form?.closest("dialog")?.close();
-    if (data.done) toast(data.done);
+    if (data.done && (!data.version || body.variables)) toast(data.done);
   } catch (error) {
     const place = form?.querySelector(".error");
-    if (place && error instanceof Error) place.textContent = error.message;
+    if (place && form && error instanceof Refused && error.status === 412) {
+      place.textContent = "Somebody has changed it meanwhile. Store again to write your variables over theirs.";
+      form.dataset.version = "*";
+    } else if (place && error instanceof Error) place.textContent = error.message;
     else toast(error);
   }
   await refresh();
+  busy.delete(form ?? control);
 }
 
 /** @param {string} question @param {string} deed */
@@ -110,7 +119,7 @@ document.addEventListener("submit", (event) => {
   const form = event.target;
   if (!(form instanceof HTMLFormElement) || form.method === "dialog") return;
   event.preventDefault();
-  if (form.getAttribute("role") === "search") void go(`${form.action}?${new URLSearchParams(fieldsOf(form))}`);
+  if (form.getAttribute("role") === "search") void go(`${form.action}?${new URLSearchParams(fieldsOf(form))}`, true);
   else if (!("buttonsOnly" in form.dataset)) void act(form);
 });
 

@@ -40,7 +40,8 @@ export async function signIn(proof) {
  */
 export async function follow(signal, onEvent) {
   while (!signal.aborted) {
-    await readEvents(signal, onEvent).catch(() => {});
+    const failure = await readEvents(signal, onEvent).catch((/** @type {unknown} */ error) => error);
+    if (failure instanceof Refused && failure.status === 403) return;
     await new Promise((resume) => setTimeout(resume, 2000));
   }
 }

@@ -4,22 +4,28 @@ import { follow } from "./api.js";
 
 const SETTLING = 600;
 let settleTimer = 0;
+/** Where the card that last had the focus stood. */
+let place = 0;
 
 const cards = () => [...document.querySelectorAll("article")];
 
 /**
- * An agent can make a card go, and another slide under the pointer. So when they have moved, answers wait a moment.
+ * When a card or a row goes, another slides under the pointer, and an agent can time that. So clicks wait a moment.
  * @param {() => void} change
  */
 export function keepingPlace(change) {
   const top = (/** @type {Element} */ card) => card.getBoundingClientRect().top;
-  const before = new Map(cards().map((card) => [card, top(card)]));
+  const before = new Map([...document.querySelectorAll("article, .row[id]")].map((card) => [card, top(card)]));
   change();
   if (![...before].some(([card, was]) => !card.isConnected || Math.abs(top(card) - was) > 4)) return;
   document.body.classList.add("settling");
   clearTimeout(settleTimer);
   settleTimer = window.setTimeout(() => document.body.classList.remove("settling"), SETTLING);
 }
+
+document.addEventListener("focusin", ({ target }) => {
+  place = Math.max(0, cards().findIndex((card) => target instanceof Node && card.contains(target)));
+});
 
 // A key answers only the card that has the focus, and the focus never moves to a card by itself.
 document.addEventListener("keydown", (event) => {
@@ -31,7 +37,7 @@ document.addEventListener("keydown", (event) => {
   const key = event.key.toUpperCase();
   if (key === "J" || key === "K") {
     const all = cards();
-    all[card ? all.indexOf(card) + (key === "J" ? 1 : -1) : 0]?.focus();
+    all[card ? all.indexOf(card) + (key === "J" ? 1 : -1) : Math.min(place, all.length - 1)]?.focus();
   } else if (key === "N" && card) {
     event.preventDefault();
     card.querySelector("input")?.focus();

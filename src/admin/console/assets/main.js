@@ -2,7 +2,7 @@
 
 import "./actions.js";
 import { follow, signIn } from "./api.js";
-import { find } from "./dom.js";
+import { find, toast } from "./dom.js";
 import { refresh, refreshSoon } from "./page.js";
 
 const POLL = 2000;
@@ -12,9 +12,13 @@ let following = new AbortController();
 
 /** @param {{ token: string } | { link: string }} proof */
 async function enter(proof) {
-  const complaint = find(".error", HTMLElement, form);
-  complaint.textContent = await signIn(proof).then(() => "", (/** @type {Error} */ error) => error.message);
+  const failure = await signIn(proof).catch((/** @type {Error} */ error) => error);
   form.reset();
+  await refresh();
+  const complaint = failure?.message ?? "The browser did not keep the cookie. Use the address in [admin] advertise.";
+  find(".error", HTMLElement, form).textContent = gate.hidden ? "" : complaint;
+  if (failure && gate.hidden) toast(failure);
+  listen();
 }
 
 /** A hidden tab lets go of its stream: a browser allows a server only a few connections. */
@@ -26,16 +30,13 @@ function listen() {
 
 async function start() {
   const link = location.hash.slice(1);
-  if (link) {
-    history.replaceState(null, "", location.pathname);
-    await enter({ link });
-  }
-  await refresh();
-  listen();
+  history.replaceState(null, "", location.pathname + location.search);
+  await (link ? enter({ link }) : refresh().then(listen));
 }
 
-form.addEventListener("submit", () => void enter({ token: find("input", HTMLInputElement, form).value }).then(start));
+form.addEventListener("submit", () => enter({ token: find("input", HTMLInputElement, form).value }));
 window.addEventListener("popstate", start);
 document.addEventListener("visibilitychange", listen);
+document.addEventListener("shown", () => gate.hidden || following.abort());
 setInterval(() => document.hidden || !gate.hidden || refreshSoon(), POLL);
 await start();

@@ -8,14 +8,14 @@ const app = find("#app", HTMLElement);
 let latest = 0;
 let shownAddress = "";
 
-/** @param {string} address */
-export function go(address) {
+/** @param {string} address @param {boolean} [isSearch] */
+export function go(address, isSearch = false) {
   history.pushState(null, "", address);
-  window.scrollTo(0, 0);
-  return refresh();
+  if (!isSearch) window.scrollTo(0, 0);
+  return refresh(isSearch);
 }
 
-export async function refresh() {
+export async function refresh(isSearch = false) {
   const turn = ++latest;
   const address = (location.pathname.replace(/^\/console\/?/, "") || "home") + location.search;
   const outcome = await call(`GET /console/view/${address}`)
@@ -25,13 +25,16 @@ export async function refresh() {
 
   const status = outcome instanceof Refused ? outcome.status : 200;
   find("#sign-in", HTMLElement).hidden = status !== 401;
-  document.body.classList.toggle("offline", status === 0);
-  if (status === 0 && address === shownAddress) return;
-  // What was typed or opened belongs to the view that it was in.
-  if (address !== shownAddress || status !== 200) app.replaceChildren();
+  const isPassing = status === 0 || status >= 500;
+  document.body.classList.toggle("offline", isPassing);
+  if (isPassing && address === shownAddress) return;
+  if (status !== 200) document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+  // What was typed or opened belongs to the view that it was in, unless that is only searched.
+  if ((address !== shownAddress && !isSearch) || status !== 200) app.replaceChildren();
+  else if (address !== shownAddress) app.querySelectorAll(".log > [open]").forEach((row) => row.removeAttribute("open"));
   shownAddress = address;
   if (typeof outcome === "string") keepingPlace(() => morph(app, parse(outcome)));
-  else if (status !== 401) app.append(failure(outcome.message));
+  else if (status !== 401) app.append(failure(status === 403 ? "This page is not for your role." : outcome.message));
   document.title = app.querySelector("main")?.dataset.title ?? "Keyward";
   document.dispatchEvent(new Event("shown"));
 }
