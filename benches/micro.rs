@@ -61,7 +61,7 @@ fn scrub(criterion: &mut Criterion) {
 }
 
 fn mint(criterion: &mut Criterion) {
-    let authority = Authority::new(&StoredAuthority::generate().unwrap()).unwrap();
+    let authority = Authority::new(&StoredAuthority::generate().unwrap(), None).unwrap();
     let mut hosts = (0_u64..).map(|n| Origin::parse(Scheme::Https, &format!("h{n}.test")).unwrap());
     criterion
         .bench_function("mint", |bencher| bencher.iter(|| authority.server_config(&hosts.next().unwrap()).unwrap()));

@@ -1,41 +1,42 @@
 //! Wiring: everything that the proxy and the admin API share.
 
-use std::fs;
-use std::sync::Arc;
+mod authority;
+pub mod documents;
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
 use dashmap::DashMap;
-use rustls::pki_types::CertificateDer;
 use serde_json::json;
-use zeroize::Zeroizing;
 
 use crate::approval::{Approvals, Spooler};
-use crate::audit::{Tally, Usage};
+use crate::audit::{Log, Tally, Usage};
 use crate::changes::{BY_HAND, Changes};
 use crate::credential::{Login, Vault};
 use crate::events::Events;
-use crate::home::{Home, HomeLock, PUBLIC, write_atomically};
+use crate::home::{Home, HomeLock};
 use crate::lease::Leases;
 use crate::narrowing::Narrowings;
-use crate::net::{Authority, Dialer, StoredAuthority, tls};
+use crate::net::{Authority, Dialer};
 use crate::pass::Passes;
 use crate::policy::{LivePolicy, Policy};
 use crate::quota::FairQuota;
 use crate::rate::Rates;
+use crate::refusal::{Code, Refusal};
 use crate::settings::{Settings, reachable};
-use crate::store::Store;
+use crate::store::{Store, Topic};
 use crate::suspension::Suspensions;
 use crate::token::Tokens;
-
-const AUTHORITY: &str = "certificate authority";
 
 pub struct App {
     pub home: Home,
     pub settings: Settings,
     pub store: Arc<Store>,
     pub policy: LivePolicy,
-    pub authority: Authority,
+    pub authority: ArcSwap<Authority>,
     pub vault: Arc<Vault>,
     /// Those that wait for a person, by id.
     pub logins: DashMap<String, Login>,
@@ -55,6 +56,9 @@ pub struct App {
     pub rates: Rates,
     /// The memory of the bodies that rules are reading.
     pub inspecting: FairQuota,
+    /// Rings if this node has missed changes that it can no longer read.
+    pub out_of_step: tokio::sync::Notify,
+    pub is_draining: AtomicBool,
     _lock: HomeLock,
 }
 
@@ -68,12 +72,22 @@ impl App {
         is_temporary: bool,
     ) -> Result<Arc<Self>> {
         LivePolicy::recover(home.root())?;
-        let policy = LivePolicy::load(home.root(), settings.limits.policy)?;
-        let store = Arc::new(Store::open(&home).await?);
+        // Before the store, so that a fault in the files leaves nothing behind.
+        let in_files = settings
+            .store
+            .url()
+            .is_none()
+            .then(|| LivePolicy::load(home.root(), settings.limits.policy))
+            .transpose()?;
+        let store = Arc::new(Store::open(&home, &settings.store).await?);
+        let policy = match in_files {
+            Some(policy) => policy,
+            None => LivePolicy::of_documents(&documents::read(&store.db).await?, settings.limits.policy)?,
+        };
         let (leases, events) = (Leases::load(store.clone()).await?, Events::default());
-        let spooler = Spooler::new(home.state("bodies"), settings.limits);
+        let spooler = Spooler::new(home.state("bodies"), settings.limits, &store);
         let app = Self {
-            authority: authority(&home, &store).await?,
+            authority: ArcSwap::from_pointee(authority::load(&home, &store).await?),
             vault: Vault::load(store.clone(), &home, dialer, !is_temporary).await?,
             logins: DashMap::new(),
             tokens: Tokens::load(store.clone()).await?,
@@ -94,26 +108,64 @@ impl App {
             policy,
             home,
             settings,
+            out_of_step: Default::default(),
+            is_draining: false.into(),
             _lock: lock,
         };
-        if app.publish("ca.pem", app.authority.pem())? || !app.home.certs().join("bundle.pem").exists() {
-            app.publish_bundle(&tls::trusted_roots(app.home.root(), &app.settings.upstream)?)?;
+        app.publish_authority()?;
+        let app = Arc::new(app);
+        if app.store.is_shared() {
+            tokio::spawn(Self::follow(app.store.clone(), Arc::downgrade(&app)));
         }
-        Ok(Arc::new(app))
+        Ok(app)
     }
 
-    pub fn publish_bundle(&self, roots: &[CertificateDer]) -> Result<()> {
-        self.publish("bundle.pem", &tls::bundle(roots, self.authority.pem())).map(drop)
+    /// It holds the app loosely, so that a command's lock on the home ends with the command's use of it.
+    async fn follow(store: Arc<Store>, app: Weak<Self>) {
+        let Some(feed) = &store.feed else { return };
+        let reload = |topic, item: String| {
+            let app = app.upgrade();
+            async move { app.context("it has ended")?.reload(topic, &item).await }
+        };
+        let has_ended = async {
+            while app.strong_count() > 0 {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = has_ended => {}
+            () = feed.follow(&store.db, reload) => app.upgrade().iter().for_each(|app| app.out_of_step.notify_one()),
+        }
     }
 
-    /// Whether the file had to change.
-    fn publish(&self, name: &str, pem: &str) -> Result<bool> {
-        let path = self.home.certs().join(name);
-        let stale = fs::read_to_string(&path).ok().is_none_or(|published| published != pem);
-        if stale {
-            write_atomically(&path, pem.as_bytes(), PUBLIC)?;
+    async fn reload(&self, topic: Topic, item: &str) -> Result<()> {
+        match topic {
+            Topic::Policy => documents::reload(self).await,
+            Topic::Secret => self.vault.reload(item).await,
+            Topic::Lease => self.leases.reload(item).await,
+            Topic::Question => self.approvals.ledger.reload(item, &self.leases, &self.spooler).await,
+            Topic::Release => self.approvals.ledger.reload_release(item).await,
+            Topic::Suspensions => self.suspensions.reload().await,
+            Topic::Narrowings => self.narrowings.reload().await,
+            Topic::Tokens => self.tokens.reload().await,
+            Topic::Authority => self.reload_authority().await,
         }
-        Ok(stale)
+    }
+
+    /// Whether it takes new requests.
+    pub fn check_serving(&self, now: i64) -> Result<(), Refusal> {
+        if self.is_draining.load(Relaxed) {
+            return Err(
+                Refusal::new(Code::Unavailable, "This server is stopping, and nothing was sent. Retry.").retry_after(1)
+            );
+        }
+        self.store.check_recent(now)
+    }
+
+    pub fn begin_draining(&self) {
+        self.is_draining.store(true, Relaxed);
+        self.approvals.draining.cancel();
     }
 
     /// How sandboxes reach the proxy.
@@ -135,13 +187,22 @@ impl App {
         self.policy.current().clone()
     }
 
-    /// Tells the change log and the event stream of a step from the `recorded` policy to a `new` one.
-    pub async fn record_policy(&self, recorded: &mut Arc<Policy>, new: Arc<Policy>, by: &str) -> Result<()> {
+    /// Tells the change log and the event stream of a step from the `recorded` policy to a `new` one. Without
+    /// an author it is a hand edit or, in a shared store, what another node has recorded.
+    pub async fn record_policy(&self, recorded: &mut Arc<Policy>, new: Arc<Policy>, by: Option<&str>) -> Result<()> {
         if recorded.version == new.version {
             return Ok(());
         }
         self.events.announce("policy.loaded", None, || json!({ "policyVersion": new.version }));
-        self.changes.record_policy(by, std::mem::replace(recorded, new.clone()), new).await
+        let old = std::mem::replace(recorded, new.clone());
+        match by.or((!self.store.is_shared()).then_some(BY_HAND)) {
+            Some(by) => self.changes.record_policy(by, old, new).await,
+            None => Ok(()),
+        }
+    }
+
+    pub fn audit_log(&self) -> Log {
+        Log::new(&self.home, &self.store)
     }
 
     /// What has been taken from the audit records.
@@ -152,7 +213,10 @@ impl App {
     /// Never ends.
     pub async fn keep_tidy(&self) {
         for second in (0..600).cycle() {
-            if let Err(error) = self.tidy(second == 0).await {
+            // Its loss has been logged once.
+            if self.store.is_reachable()
+                && let Err(error) = self.tidy(second == 0).await
+            {
                 tracing::warn!("cannot tidy the store: {error:#}");
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -160,9 +224,14 @@ impl App {
     }
 
     async fn tidy(&self, thoroughly: bool) -> Result<()> {
+        self.vault.grants.settle(false).await?;
         self.approvals.expire().await?;
         self.save_figures().await?;
         if thoroughly {
+            self.audit_log().forget_before(crate::clock::now() - self.settings.audit.keep.millis()).await?;
+            if let Some(feed) = &self.store.feed {
+                feed.forget_old(&self.store.db).await?;
+            }
             self.passes.forget_expired().await?;
             self.tally.forget_old().await?;
             self.leases.forget_expired().await?;
@@ -174,21 +243,6 @@ impl App {
         }
         let mut recorded = self.recorded_policy.lock().await;
         let current = self.policy.current().clone();
-        self.record_policy(&mut recorded, current, BY_HAND).await
+        self.record_policy(&mut recorded, current, None).await
     }
-}
-
-async fn authority(home: &Home, store: &Store) -> Result<Authority> {
-    if let Some(stored) = store.key(AUTHORITY).await? {
-        return Authority::new(&serde_json::from_slice(&stored)?);
-    }
-    let published = home.certs().join("ca.pem");
-    ensure!(
-        !published.exists(),
-        "{} is trusted by sandboxes, but the store has no key for it; restore state/keyward.db, or delete that file to make a new CA",
-        published.display()
-    );
-    let stored = StoredAuthority::generate()?;
-    store.add_key(AUTHORITY, &Zeroizing::new(serde_json::to_vec(&stored)?)).await?;
-    Authority::new(&stored)
 }

@@ -1,6 +1,7 @@
 //! Questions for people. Changes take turns, one at a time, so that a yes, a no, the clock and a departing client can
 //! race and still leave one outcome.
 
+mod disk;
 mod ledger;
 mod question;
 mod releases;
@@ -10,14 +11,14 @@ pub mod webhook;
 use std::sync::Arc;
 
 use futures_util::future::select_all;
-use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 pub use question::{Answerer, Decision, Lasts, Question, Reply, Shown, Status, View};
 pub use releases::Release;
 pub use spool::{Spool, Spooler};
 
-use self::ledger::{Change, Ledger};
+use self::ledger::{Change, Ledger, Step};
 use self::question::{Answer, Asked, State};
 use crate::clock;
 use crate::config::Span;
@@ -27,7 +28,7 @@ use crate::lease::{Lease, Leases};
 use crate::policy::{Email, Reason, ReasonKind};
 use crate::refusal::{Code, Refusal};
 use crate::settings::Settings;
-use crate::store::Store;
+use crate::store::{Overtaken, Store};
 use crate::text::excerpt;
 
 /// Keyward is not told when a conversation ends.
@@ -39,7 +40,8 @@ pub struct Approvals {
     expire: Span,
     open_limit: usize,
     turn: tokio::sync::Mutex<()>,
-    runtime: Handle,
+    /// The server is stopping.
+    pub draining: CancellationToken,
 }
 
 /// A request that needs a yes for each of its reasons.
@@ -71,8 +73,12 @@ pub enum AnswerError {
     Store(#[from] anyhow::Error),
 }
 
-enum Step {
+enum Next {
     Go(Yes),
+    /// Another node got there first.
+    Again,
+    /// Other nodes must be able to show the body before its question opens.
+    Share(Arc<Spool>),
     Wait(Vec<Arc<Question>>),
 }
 
@@ -87,7 +93,14 @@ impl Approvals {
         let approvals = &settings.approvals;
         let ledger = Ledger::load(store, leases, spooler, events, settings).await?;
         let (hold, expire, open_limit) = (approvals.hold, approvals.expire, settings.limits.open_questions);
-        Ok(Arc::new(Self { ledger, hold, expire, open_limit, turn: Default::default(), runtime: Handle::current() }))
+        Ok(Arc::new(Self {
+            ledger,
+            hold,
+            expire,
+            open_limit,
+            turn: Default::default(),
+            draining: CancellationToken::new(),
+        }))
     }
 
     /// Parks a request until people have answered or `hold` is over. Its questions outlive the wait.
@@ -96,28 +109,43 @@ impl Approvals {
         loop {
             // In a task of its own, because a client that leaves must not cut a change short.
             let (approvals, request) = (self.clone(), parked.clone());
-            let step = self.runtime.spawn(async move { approvals.step(&request).await }).await;
+            let step = self.ledger.store.runtime.spawn(async move { approvals.step(&request).await }).await;
             let pending = match step.map_err(|error| unavailable(error.into()))?? {
-                Step::Go(yes) => return Ok(yes),
-                Step::Wait(pending) => pending,
+                Next::Go(yes) => return Ok(yes),
+                Next::Again => continue,
+                Next::Share(body) => {
+                    // The store's connections belong to the main runtime.
+                    let shared =
+                        self.ledger.store.runtime.spawn(body.share(self.expire.millis() + self.hold.millis())).await;
+                    shared.map_err(anyhow::Error::from).flatten().map_err(unavailable)?;
+                    continue;
+                }
+                Next::Wait(pending) => pending,
             };
-            if timeout_at(deadline, select_all(pending.iter().map(|question| Box::pin(question.settled()))))
-                .await
-                .is_err()
-            {
-                let id = pending.first().map_or("", |question| &question.asked.id);
-                let message = format!(
-                    "This request waits for a person, and nothing was sent. In another terminal, `keyward approvals` shows it and \
+            let settled = timeout_at(deadline, select_all(pending.iter().map(|question| Box::pin(question.settled()))));
+            let id = pending.first().map_or("", |question| &question.asked.id);
+            let refusal = match self.draining.run_until_cancelled(settled).await {
+                Some(Ok(_)) => continue,
+                Some(Err(_)) => Refusal::new(
+                    Code::ApprovalPending,
+                    format!(
+                        "This request waits for a person, and nothing was sent. In another terminal, `keyward approvals` shows it and \
                      `keyward approve {id}` answers it. Retry it unchanged: it goes through once approved."
-                );
-                return Err(Refusal::new(Code::ApprovalPending, message).with_approval(id).retry_after(1));
-            }
+                    ),
+                ),
+                None => Refusal::new(
+                    Code::Unavailable,
+                    "This server is stopping, and nothing was sent. The question stays open; retry the request unchanged.",
+                ),
+            };
+            return Err(refusal.with_approval(id).retry_after(1));
         }
     }
 
     /// Opens the questions that are missing, or spends the yeses once all are in. Spending one sooner would lose it
     /// while another is awaited.
-    async fn step(&self, parked: &Parked) -> Result<Step, Refusal> {
+    async fn step(&self, parked: &Parked) -> Result<Next, Refusal> {
+        self.ledger.store.catch_up().await.map_err(unavailable)?;
         let _turn = self.turn.lock().await;
         let (mut questions, mut unasked, mut yes) = (Vec::<Arc<Question>>::new(), Vec::new(), Yes::default());
         for reason in
@@ -141,21 +169,24 @@ impl Approvals {
                 State::Denied(answer) => return Err(denied(&question, answer)),
                 State::Allowed(answer) => {
                     yes.by.push(answer.by.clone());
-                    spending.states.push((question, State::Spent(answer)));
+                    spending.states.push(Step::spending(question, answer));
                 }
                 _ => pending.push(question),
             }
+        }
+        if let Some(body) = parked.body.clone().filter(|body| !unasked.is_empty() && body.must_be_shared()) {
+            return Ok(Next::Share(body));
         }
         for (approvers, reasons) in question::group(unasked) {
             pending.push(self.open(parked, approvers, reasons).await?);
         }
         if !pending.is_empty() {
-            return Ok(Step::Wait(pending));
+            return Ok(Next::Wait(pending));
         }
-        if parked.spends {
-            self.ledger.commit(spending).await.map_err(unavailable)?;
+        match if parked.spends { self.ledger.commit(spending).await } else { Ok(()) } {
+            Err(error) if error.is::<Overtaken>() => Ok(Next::Again),
+            spent => spent.map(|()| Next::Go(yes)).map_err(unavailable),
         }
-        Ok(Step::Go(yes))
     }
 
     async fn open(
@@ -177,6 +208,7 @@ impl Approvals {
             id: new_id("ask"),
             request: shown.clone(),
             lease_id: lease.id.clone(),
+            is_of_run: lease.run.is_some(),
             terms: lease.terms.clone(),
             reasons,
             approvers,
@@ -185,7 +217,7 @@ impl Approvals {
         };
         let question = Ledger::question(asked, lease.clone(), State::Pending, body.clone(), Some(slot));
         self.ledger
-            .commit(Change { states: vec![(question.clone(), State::Pending)], releases: Vec::new() })
+            .commit(Change::from_iter([Step::new(question.clone(), State::Pending)]))
             .await
             .map_err(unavailable)?;
         let url = excerpt(shown.url.split('?').next().unwrap_or_default(), 200);
@@ -211,10 +243,18 @@ impl Approvals {
         let by = who.person.as_ref().map_or(who.otherwise.into(), Email::to_string);
         let answer = Answer { by, note: reply.note.map(|note| excerpt(&note, 1000)), at: clock::now() };
         let change = match reply.decision {
-            Decision::Deny => Change { states: vec![(question.clone(), State::Denied(answer))], releases: Vec::new() },
+            Decision::Deny => Change::from_iter([Step::new(question.clone(), State::Denied(answer))]),
             Decision::Allow => self.allow(question, answer, reply.lasts)?,
         };
-        Ok(self.ledger.commit(change).await?)
+        let committed = self.ledger.commit(change).await;
+        // A longer yes also closes other questions, and it may be one of those that has moved on.
+        if committed.as_ref().is_err_and(|error| error.is::<Overtaken>())
+            && self.ledger.store.catch_up().await.is_ok()
+            && question.status() != Status::Pending
+        {
+            return Err(AnswerError::Closed);
+        }
+        Ok(committed?)
     }
 
     fn allow(&self, question: &Arc<Question>, answer: Answer, lasts: Option<Lasts>) -> Result<Change, AnswerError> {
@@ -253,9 +293,10 @@ impl Approvals {
                 && other.asked.reasons.iter().all(stands)
         };
         let covered = if releases.is_empty() { Vec::new() } else { self.ledger.list(is_covered) };
-        let mut states: Vec<_> = covered.into_iter().map(|other| (other, State::Spent(answer.clone()))).collect();
-        if !states.iter().any(|(other, _)| Arc::ptr_eq(other, question)) {
-            states.push((question.clone(), State::Allowed(answer)));
+        let mut states: Vec<_> =
+            covered.into_iter().map(|other| Step::new(other, State::Spent(answer.clone()))).collect();
+        if !states.iter().any(|step| Arc::ptr_eq(&step.question, question)) {
+            states.push(Step::new(question.clone(), State::Allowed(answer)));
         }
         Ok(Change { states, releases })
     }
@@ -274,12 +315,12 @@ impl Approvals {
         if ended.is_empty() {
             return Ok(());
         }
-        self.ledger
-            .commit(Change {
-                states: ended.into_iter().map(|question| (question, State::Expired)).collect(),
-                releases: Vec::new(),
-            })
-            .await
+        match self.ledger.commit(ended.into_iter().map(|question| Step::new(question, State::Expired)).collect()).await
+        {
+            // Every node tries, and the next round finds what is left.
+            Err(error) if error.is::<Overtaken>() => Ok(()),
+            outcome => outcome,
+        }
     }
 }
 

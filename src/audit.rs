@@ -1,17 +1,18 @@
 //! The audit log: one JSON line for each request, written in batches by a thread of its own.
 
+mod figures;
+mod files;
 mod learn;
 mod past;
 mod search;
+mod ship;
 mod tally;
 mod usage;
 
 use std::collections::BTreeMap;
-use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -21,18 +22,20 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+pub use figures::{DURATIONS, Figures};
+pub use files::Files;
 pub use learn::{learn, rules_for};
 pub use past::{NOT_RECORDED, Past, kinds_of_request};
-pub use search::{Page, line_at, search};
+pub use search::{Log, Page};
+pub use ship::Shipper;
 pub use tally::{Counts, Tally};
 pub use usage::{Usage, Use};
 
-use crate::home::{Home, PRIVATE};
+use crate::home::Home;
 use crate::policy::Action;
 use crate::refusal::{Code, Refusal};
-use crate::settings::AuditOutput;
+use crate::settings::{self, AuditOutput};
 
-pub const FILE: &str = "audit.jsonl";
 const WRITE_EVERY: Duration = Duration::from_millis(50);
 /// A queue is shared out by agent only once it is this long, which a working disk never lets it get.
 const BACKLOG: usize = 8 << 20;
@@ -81,7 +84,7 @@ record! {
     decision as "decision": Action,
     subject as "subject": Option<&'a str>,
     rule as "rule": Option<&'a str>,
-    error as "error": Option<&'a str>,
+    error as "error": Option<&'static str>,
     approved_by as "approvedBy": Option<&'a str>,
     status as "status": Option<u16>,
     bytes_up as "bytesUp": u64,
@@ -148,14 +151,16 @@ struct Waiting {
     shares: HashMap<String, usize>,
     /// Where each subject's latest use is among the lines.
     uses: HashMap<String, Range<usize>>,
-    counts: Counts,
+    figures: Figures,
 }
 
 impl Audit {
-    pub fn open(home: &Home, output: AuditOutput, usage: Arc<Usage>, tally: Arc<Tally>) -> Result<Self> {
-        let sink: Box<dyn Write + Send> = match output {
+    pub fn open(home: &Home, settings: settings::Audit, usage: Arc<Usage>, tally: Arc<Tally>) -> Result<Self> {
+        let sink: Box<dyn Write + Send> = match settings.output {
             AuditOutput::Stdout => Box::new(io::stdout()),
-            AuditOutput::File => Box::new(open_log(home).context("cannot open state/audit.jsonl")?),
+            AuditOutput::File => Box::new(
+                files::Appender::open(Files::of(home), settings.rotate).context("cannot open state/audit.jsonl")?,
+            ),
         };
         Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }), usage, tally })
     }
@@ -182,14 +187,15 @@ impl Audit {
                 let mut waiting = queue.waiting.lock();
                 std::mem::swap(&mut waiting.lines, &mut output.unwritten);
                 waiting.shares.clear();
-                let (uses, counts) = (std::mem::take(&mut waiting.uses), std::mem::take(&mut waiting.counts));
+                let (uses, figures) = (std::mem::take(&mut waiting.uses), std::mem::take(&mut waiting.figures));
                 drop(waiting);
-                self.tally.note(&counts);
+                self.tally.note(figures);
                 uses.into_values().filter_map(|line| output.unwritten.get(line)).for_each(|line| self.usage.note(line));
                 output.write()
             })
         });
-        let was_failing = queues.iter().filter(|queue| queue.failing.swap(written.is_err(), Relaxed)).count() > 0;
+        let was_failing = self.tally.is_failing.swap(written.is_err(), Relaxed);
+        queues.iter().for_each(|queue| queue.failing.store(written.is_err(), Relaxed));
         match written {
             Err(error) if !was_failing => {
                 tracing::error!("the audit log cannot be written, so requests are refused: {error}")
@@ -198,19 +204,6 @@ impl Audit {
             _ => {}
         }
     }
-}
-
-fn open_log(home: &Home) -> io::Result<std::fs::File> {
-    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(PRIVATE).open(home.state(FILE))?;
-    // A crash can leave half a line, which must not spoil the next.
-    let mut last = [b'\n'];
-    if let Some(end) = file.metadata()?.len().checked_sub(1) {
-        file.read_exact_at(&mut last, end)?;
-    }
-    if last != [b'\n'] {
-        file.write_all(b"\n")?;
-    }
-    Ok(file)
 }
 
 impl Output {
@@ -232,7 +225,7 @@ impl Queue {
         let before = waiting.lines.len();
         // Writing to memory cannot fail.
         let _ = record.write(&mut waiting.lines);
-        waiting.counts.count(record.decision);
+        waiting.figures.count(record);
         if let Some(subject) = record.subject.filter(|_| record.secret_version.is_some()) {
             let line = before..waiting.lines.len();
             match waiting.uses.get_mut(subject) {

@@ -29,8 +29,9 @@ impl Changes {
         let query = sqlx::query(
             "INSERT INTO changes (id, at, author, sentence) SELECT COALESCE(MAX(id), 0) + 1, $1, $2, $3 FROM changes",
         );
-        query.bind(clock::now()).bind(by).bind(format!("{by} {deed}.")).execute(&self.0.db).await?;
-        Ok(())
+        let mut writing = self.0.write().await?;
+        query.bind(clock::now()).bind(by).bind(format!("{by} {deed}.")).execute(writing.db()).await?;
+        writing.commit().await.map(drop)
     }
 
     pub async fn record_policy(&self, by: &str, old: Arc<Policy>, new: Arc<Policy>) -> Result<()> {

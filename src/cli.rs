@@ -2,6 +2,7 @@
 
 mod access;
 mod approvals;
+mod backup;
 mod check;
 mod client;
 mod connectors;
@@ -12,7 +13,9 @@ mod explain;
 mod learn;
 mod log;
 mod login;
+mod policy;
 mod replay;
+mod rotate;
 mod run;
 mod schema;
 mod secret;
@@ -28,7 +31,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use serde_json::Value;
 use tracing_subscriber::EnvFilter;
 
@@ -46,6 +49,9 @@ struct Arguments {
     /// Print JSON, for programs
     #[arg(long, global = true)]
     json: bool,
+    /// The form of the log on standard error
+    #[arg(long, global = true, env = "KEYWARD_LOG_FORMAT", value_enum, default_value = "text")]
+    log_format: LogFormat,
     #[command(subcommand)]
     command: Command,
 }
@@ -113,6 +119,21 @@ enum Command {
     /// Make, list and revoke tokens for the admin API
     #[command(subcommand)]
     Token(token::Command),
+    /// Move policy out of and into a store on PostgreSQL
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Replace the master key
+    #[command(subcommand)]
+    Key(Rotate),
+    /// Replace the certificate authority: one call publishes the next, and a second switches to it
+    #[command(subcommand)]
+    Ca(Rotate),
+    /// Write the store, the policy and the settings to a file, also while a server runs
+    Backup { file: PathBuf },
+    /// Fill a new home or database from a backup
+    Restore { file: PathBuf },
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     /// In a sandbox: serve the lease's SSH keys on a socket, for SSH_AUTH_SOCK
     SshAgent { socket: PathBuf },
     /// In a sandbox: reach a host through the proxy, as ssh's ProxyCommand
@@ -120,6 +141,18 @@ enum Command {
     /// The first process of a confined command
     #[command(hide = true)]
     ConfinedInit { control: i32, sockets: i32 },
+}
+
+#[derive(Subcommand)]
+enum Rotate {
+    /// Replace it
+    Rotate,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
 }
 
 /// What every command is given.
@@ -149,23 +182,25 @@ fn print(text: &str) -> Result<()> {
 }
 
 pub fn main() -> ExitCode {
-    let Arguments { home, json, command } = Arguments::parse();
+    let Arguments { home, json, log_format, command } = Arguments::parse();
     let filter = EnvFilter::try_from_env("KEYWARD_LOG").unwrap_or_else(|_| "warn,keyward=info".into());
     // At trace level h2 logs the bytes of header fields, and it cannot know which are secret.
     let filter =
         ["h2=warn", "sqlx=warn"].iter().filter_map(|rule| rule.parse().ok()).fold(filter, EnvFilter::add_directive);
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    match log_format {
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run(command, &Context { home, json }))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("keyward: {error:#}");
+            match log_format {
+                LogFormat::Text => eprintln!("keyward: {error:#}"),
+                LogFormat::Json => tracing::error!("{error:#}"),
+            }
             ExitCode::FAILURE
         }
     }
@@ -196,6 +231,16 @@ async fn run(command: Command, context: &Context) -> Result<()> {
         Command::SshAgent { socket } => ssh::agent(&socket).await,
         Command::SshProxy { host, port } => ssh::proxy(&host, port).await,
         Command::Console => console::run(context).await,
+        Command::Policy(command) => policy::run(context, command).await,
+        Command::Key(Rotate::Rotate) => rotate::key(context).await,
+        Command::Ca(Rotate::Rotate) => rotate::authority(context).await,
+        Command::Backup { file } => backup::backup(context, &file).await,
+        Command::Restore { file } => backup::restore(context, &file).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "keyward", &mut script);
+            print(&String::from_utf8(script)?)
+        }
         Command::Schema { settings } => schema::run(settings),
     }
 }

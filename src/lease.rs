@@ -23,7 +23,7 @@ use crate::crypto::{Digest, new_id, new_token, sha256};
 use crate::policy::{Additions, Delivery, Overlay, Policy, Reach, Subject, VarsOf};
 use crate::quota::Quota;
 use crate::refusal::{Code, Refusal};
-use crate::store::Store;
+use crate::store::{Store, Topic};
 
 const LISTENER: &str = "listener:";
 
@@ -123,9 +123,11 @@ impl Lease {
         Self::new(terms.conversation_id.clone(), terms, i64::MAX, None).into()
     }
 
-    /// In place of a lease that a stored question names and the store lacks: it has ended, unless it is a listener's.
-    pub fn absent(id: &str, terms: &Terms) -> Arc<Self> {
-        Self::new(id.into(), terms.clone(), if id.starts_with(LISTENER) { i64::MAX } else { 0 }, None).into()
+    /// In place of a lease that a stored question names and the store lacks. It has ended, unless it is a listener's or
+    /// `may_be_elsewhere`, in another node's memory.
+    pub fn absent(id: &str, terms: &Terms, may_be_elsewhere: bool) -> Arc<Self> {
+        let is_live = may_be_elsewhere || id.starts_with(LISTENER);
+        Self::new(id.into(), terms.clone(), if is_live { i64::MAX } else { 0 }, None).into()
     }
 
     /// A 407 from inside a tunnel would look like the origin's, so this one is a 403.
@@ -160,6 +162,11 @@ impl Lease {
     /// In memory, where it reaches every connection that holds the lease.
     pub fn end(&self) {
         self.expires_at.store(0, Relaxed);
+    }
+
+    /// `false` if it has been ended, which nothing undoes.
+    fn extend(&self, expires_at: i64) -> bool {
+        self.expires_at.fetch_update(Relaxed, Relaxed, |old| (old != 0).then_some(expires_at)).is_ok()
     }
 
     pub fn is_live(&self, now: i64) -> bool {
@@ -200,6 +207,24 @@ impl Leases {
         }
     }
 
+    pub async fn reload(&self, id: &str) -> Result<()> {
+        let query = sqlx::query_as("SELECT token_hash, terms, expires_at FROM leases WHERE id = $1").bind(id);
+        let row: Option<(String, String, i64)> = query.fetch_optional(&self.store.db).await?;
+        match (self.get_even_ended(id), row) {
+            (Some(known), Some((.., expires_at))) => drop(known.extend(expires_at)),
+            (Some(known), None) => known.end(),
+            (None, Some((hash, terms, expires_at))) => {
+                let terms: Terms = serde_json::from_str(&terms)?;
+                let parent = terms.parent_id.as_ref().and_then(|id| self.get(id));
+                if parent.is_some() == terms.parent_id.is_some() {
+                    self.add(Digest::from_hex(hash)?, Lease::new(id.into(), terms, expires_at, parent).into());
+                }
+            }
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
     fn add(&self, token_hash: Digest, lease: Arc<Lease>) {
         self.by_token.insert(token_hash, lease.clone());
         self.by_id.insert(lease.id.clone(), lease);
@@ -212,14 +237,18 @@ impl Leases {
     /// The lease and its token, which cannot be had again.
     pub async fn issue(&self, lease: Lease) -> Result<(Arc<Lease>, String)> {
         let (lease, token) = (Arc::new(lease), new_token("kwl"));
+        let mut _hold = None;
         if lease.run.is_none() {
+            let mut writing = self.store.write().await?;
             sqlx::query("INSERT INTO leases (id, token_hash, terms, expires_at) VALUES ($1, $2, $3, $4)")
                 .bind(&lease.id)
                 .bind(hex::encode(sha256(&token)))
                 .bind(serde_json::to_string(&lease.terms)?)
                 .bind(lease.expires_at.load(Relaxed))
-                .execute(&self.store.db)
+                .execute(writing.db())
                 .await?;
+            writing.tell(Topic::Lease, &lease.id).await?;
+            _hold = Some(writing.commit().await?);
         }
         self.add(sha256(&token), lease.clone());
         Ok((lease, token))
@@ -232,6 +261,11 @@ impl Leases {
     /// Until it is forgotten.
     pub fn get_even_ended(&self, id: &str) -> Option<Arc<Lease>> {
         self.by_id.get(id).map(|lease| lease.clone())
+    }
+
+    pub fn count(&self) -> usize {
+        let now = clock::now();
+        self.by_id.iter().filter(|lease| lease.is_live(now)).count()
     }
 
     /// The first to expire comes first.
@@ -255,23 +289,24 @@ impl Leases {
     /// `None` if it has ended, which nothing undoes.
     pub async fn renew(&self, id: &str, expires_at: i64) -> Result<Option<Arc<Lease>>> {
         let Some(lease) = self.get(id) else { return Ok(None) };
-        sqlx::query("UPDATE leases SET expires_at = $2 WHERE id = $1")
-            .bind(id)
-            .bind(expires_at)
-            .execute(&self.store.db)
-            .await?;
-        let renewed = lease.expires_at.fetch_update(Relaxed, Relaxed, |old| (old != 0).then_some(expires_at));
-        Ok(renewed.is_ok().then_some(lease))
+        if lease.run.is_some() {
+            return Ok(lease.extend(expires_at).then_some(lease));
+        }
+        let (query, mut writing) =
+            (sqlx::query("UPDATE leases SET expires_at = $2 WHERE id = $1"), self.store.write().await?);
+        let is_stored = query.bind(id).bind(expires_at).execute(writing.db()).await?.rows_affected() > 0;
+        writing.tell(Topic::Lease, id).await?;
+        let _hold = writing.commit().await?;
+        Ok((is_stored && lease.extend(expires_at)).then_some(lease))
     }
 
     pub async fn revoke(&self, leases: &[Arc<Lease>]) -> Result<()> {
-        let mut transaction = self.store.db.begin().await?;
+        let mut writing = self.store.write().await?;
         for lease in leases {
-            sqlx::query("DELETE FROM leases WHERE id = $1").bind(&lease.id).execute(&mut *transaction).await?;
+            sqlx::query("DELETE FROM leases WHERE id = $1").bind(&lease.id).execute(writing.db()).await?;
+            writing.tell(Topic::Lease, &lease.id).await?;
         }
-        transaction.commit().await?;
-        leases.iter().for_each(|lease| lease.end());
-        Ok(())
+        writing.commit().await.map(|_hold| leases.iter().for_each(|lease| lease.end()))
     }
 
     pub async fn forget_expired(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::net::HostPattern;
 use crate::policy::Narrowed;
-use crate::store::Store;
+use crate::store::{Store, Topic};
 
 pub struct Narrowings {
     store: Arc<Store>,
@@ -18,15 +18,21 @@ pub struct Narrowings {
 
 impl Narrowings {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let narrowings = Self { store, by_agent: ArcSwap::default(), writing: Default::default() };
+        narrowings.reload().await.map(|()| narrowings)
+    }
+
+    pub async fn reload(&self) -> Result<()> {
         let mut by_agent = HashMap::<String, Narrowed>::default();
         for (agent, subject, hosts) in
             sqlx::query_as::<_, (_, _, String)>("SELECT agent, subject, hosts FROM narrowings")
-                .fetch_all(&store.db)
+                .fetch_all(&self.store.db)
                 .await?
         {
             by_agent.entry(agent).or_default().insert(subject, serde_json::from_str(&hosts)?);
         }
-        Ok(Self { store, by_agent: ArcSwap::from_pointee(by_agent), writing: Default::default() })
+        self.by_agent.store(by_agent.into());
+        Ok(())
     }
 
     pub fn by_agent(&self) -> Guard<Arc<HashMap<String, Narrowed>>> {
@@ -39,7 +45,7 @@ impl Narrowings {
 
     /// `None` goes back to the owner's list.
     pub async fn set(&self, agent: &str, subject: &str, hosts: Option<Vec<HostPattern>>) -> Result<()> {
-        let _writing = self.writing.lock().await;
+        let (_turn, mut writing) = (self.writing.lock().await, self.store.write().await?);
         let mut by_agent = HashMap::clone(&self.by_agent.load());
         let own = by_agent.entry(agent.into()).or_default();
         let query = match hosts {
@@ -54,8 +60,8 @@ impl Narrowings {
                 sqlx::query("DELETE FROM narrowings WHERE agent = $1 AND subject = $2").bind(agent).bind(subject)
             }
         };
-        query.execute(&self.store.db).await?;
-        self.by_agent.store(by_agent.into());
-        Ok(())
+        query.execute(writing.db()).await?;
+        writing.tell(Topic::Narrowings, "").await?;
+        writing.commit().await.map(|_hold| self.by_agent.store(by_agent.into()))
     }
 }

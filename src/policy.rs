@@ -40,12 +40,13 @@ use foldhash::HashMap;
 pub use crate::config::Fields;
 pub use auth::{AWS_KEYS, Auth, SigV4, Slot};
 pub use catalog::Card;
+pub use compile::version as version_of;
 pub use decide::{Attach, Denial, Facts, Pending, Permit, Reason, ReasonKind, Step, Verdict};
 pub use document::{Delivery, Document, Guard, Name, Section, Variable};
 pub use edit::Change;
 pub use gate::{Email, Gate, GateScope};
 pub use limit::{Limit, Per};
-pub use live::{EditError, LivePolicy};
+pub use live::{EditError, LivePolicy, is_document};
 pub use minter::{ClientAuth, Gcp, GithubApp, Grant, Minter, OAuth2};
 pub use overlay::{Additions, Overlay, VarsOf};
 pub use present::{KEY_HEADERS, basic_login, same_header};
@@ -101,6 +102,11 @@ impl std::fmt::Debug for Policy {
 }
 
 impl Policy {
+    /// In order of name.
+    pub fn documents(&self) -> impl Iterator<Item = SourceFile> {
+        self.files.iter().map(|file| SourceFile::new(&file.name, file.text()))
+    }
+
     pub fn has_agent(&self, agent: &str) -> bool {
         self.scopes.agent(agent).is_some()
     }

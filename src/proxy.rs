@@ -47,8 +47,11 @@ use crate::lease::{Lease, Terms};
 use crate::net::{Acceptor, Dialer, tls};
 use crate::settings;
 
+const SETTLING: std::time::Duration = std::time::Duration::from_millis(50);
+
 pub struct Proxy {
     listening: JoinSet<io::Result<()>>,
+    workers: Vec<Arc<Worker>>,
     threads: Vec<JoinHandle<()>>,
     stop: CancellationToken,
 }
@@ -86,7 +89,7 @@ impl Proxy {
         for ((socket, tls, entrance), worker) in doors.into_iter().zip(workers.iter().cycle()) {
             listening.spawn_on(accept(socket, tls, entrance, workers.clone()), &worker.runtime);
         }
-        Ok(Self { listening, threads, stop })
+        Ok(Self { listening, workers, threads, stop })
     }
 
     /// Ends only if a listener dies.
@@ -94,6 +97,20 @@ impl Proxy {
         match self.listening.join_next().await {
             Some(Ok(Err(error))) => anyhow::Error::new(error).context("a proxy listener died"),
             _ => anyhow::anyhow!("a proxy listener died"),
+        }
+    }
+
+    /// Closes the listeners, and ends once no request is under way.
+    pub async fn drain(&mut self) {
+        self.listening.shutdown().await;
+        let is_busy = || self.workers.iter().any(|worker| !worker.under_way.lock().is_empty());
+        loop {
+            let was_busy = is_busy();
+            // The last bytes of an answer leave after its request has ended.
+            tokio::time::sleep(SETTLING).await;
+            if !was_busy && !is_busy() {
+                return;
+            }
         }
     }
 

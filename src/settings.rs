@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 use indexmap::IndexMap;
 use schemars::JsonSchema;
+use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
 use crate::config::{List, Problem, Size, SourceFile, Span, Text};
 use crate::net::{AddrRange, HostPattern, NoProxy, ProxyUrl, Url, tls};
 use crate::policy::{Name, Policy};
 
-const FILE: &str = "keyward.toml";
+pub const FILE: &str = "keyward.toml";
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -23,6 +24,7 @@ pub struct Settings {
     pub upstream: Upstream,
     pub approvals: Approvals,
     pub audit: Audit,
+    pub store: Store,
     pub limits: Limits,
     pub run: Run,
 }
@@ -68,13 +70,15 @@ pub struct Proxy {
     pub advertise: Option<ProxyUrl>,
     pub workers: Option<NonZeroUsize>,
     pub tls: Option<Tls>,
+    /// How long requests that are under way get after SIGTERM.
+    pub drain: Span,
     pub listeners: Vec<Listener>,
 }
 
 impl Default for Proxy {
     fn default() -> Self {
         let listen = Text(([127, 0, 0, 1], 8380).into());
-        Self { listen, advertise: None, workers: None, tls: None, listeners: Vec::new() }
+        Self { listen, advertise: None, workers: None, tls: None, drain: Span::seconds(25), listeners: Vec::new() }
     }
 }
 
@@ -156,10 +160,43 @@ impl Default for Approvals {
     }
 }
 
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Store {
+    #[schemars(with = "Option<String>")]
+    url: Option<SecretString>,
+    /// How long a node serves from memory while it cannot reach the database.
+    pub grace: Span,
+}
+
+impl Default for Store {
+    fn default() -> Self {
+        Self { url: None, grace: Span::seconds(30) }
+    }
+}
+
+impl Store {
+    /// `None` for SQLite.
+    pub fn url(&self) -> Option<String> {
+        let written = || self.url.as_ref().map(|url| url.expose_secret().to_owned());
+        let url = std::env::var("KEYWARD_STORE_URL").ok().filter(|url| !url.trim().is_empty()).or_else(written);
+        url.map(|url| url.trim().into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Audit {
     pub output: AuditOutput,
+    /// The size at which a new file is begun.
+    pub rotate: Size,
+    pub keep: Span,
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { output: AuditOutput::File, rotate: Size(256 << 20), keep: Span::seconds(90 * 86_400) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]

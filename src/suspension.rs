@@ -8,7 +8,7 @@ use arc_swap::ArcSwap;
 
 use crate::policy::Policy;
 use crate::refusal::{Code, Refusal};
-use crate::store::Store;
+use crate::store::{Store, Topic};
 
 pub struct Suspensions {
     store: Arc<Store>,
@@ -19,8 +19,15 @@ pub struct Suspensions {
 
 impl Suspensions {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
-        let targets: Vec<String> = sqlx::query_scalar("SELECT target FROM suspensions").fetch_all(&store.db).await?;
-        Ok(Self { store, targets: ArcSwap::from_pointee(targets.into_iter().collect()), writing: Default::default() })
+        let suspensions = Self { store, targets: ArcSwap::default(), writing: Default::default() };
+        suspensions.reload().await.map(|()| suspensions)
+    }
+
+    pub async fn reload(&self) -> Result<()> {
+        let targets: Vec<String> =
+            sqlx::query_scalar("SELECT target FROM suspensions").fetch_all(&self.store.db).await?;
+        self.targets.store(Arc::new(targets.into_iter().collect()));
+        Ok(())
     }
 
     pub fn list(&self) -> Arc<BTreeSet<String>> {
@@ -30,20 +37,24 @@ impl Suspensions {
     /// It is in force before it is stored, so that it works even when the store does not.
     pub async fn set(&self, target: &str, suspended: bool) -> Result<()> {
         let _writing = self.writing.lock().await;
-        let mut targets = BTreeSet::clone(&self.list());
-        if suspended {
-            targets.insert(target.into());
-            self.targets.store(targets.into());
-            sqlx::query("INSERT INTO suspensions (target) VALUES ($1) ON CONFLICT DO NOTHING")
-                .bind(target)
-                .execute(&self.store.db)
-                .await?;
+        let apply = || {
+            let others = |targets: &Arc<BTreeSet<String>>| {
+                targets.iter().filter(|own| *own != target).cloned().collect::<Vec<_>>()
+            };
+            self.targets.rcu(|targets| {
+                BTreeSet::from_iter(others(targets).into_iter().chain(suspended.then(|| target.into())))
+            });
+        };
+        let query = if suspended {
+            apply();
+            "INSERT INTO suspensions (target) VALUES ($1) ON CONFLICT DO NOTHING"
         } else {
-            sqlx::query("DELETE FROM suspensions WHERE target = $1").bind(target).execute(&self.store.db).await?;
-            targets.remove(target);
-            self.targets.store(targets.into());
-        }
-        Ok(())
+            "DELETE FROM suspensions WHERE target = $1"
+        };
+        let mut writing = self.store.write().await?;
+        sqlx::query(query).bind(target).execute(writing.db()).await?;
+        writing.tell(Topic::Suspensions, "").await?;
+        writing.commit().await.map(|_hold| apply())
     }
 
     /// Suspending a secret also stops the connections that use it.

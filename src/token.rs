@@ -1,5 +1,6 @@
 //! Tokens for the admin API, and the roles that they carry. Only a token's hash is kept.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock;
 use crate::crypto::{Digest, new_id, new_token, sha256};
 use crate::policy::{Email, Name};
-use crate::store::Store;
+use crate::store::{Store, Topic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -24,6 +25,8 @@ pub enum Role {
     Issuer,
     /// Reads questions, and answers for a person whom it has verified
     Relay,
+    /// Reads the status and the metrics
+    Monitor,
     /// A lease, at keyward.internal
     #[value(skip)]
     Agent,
@@ -50,11 +53,19 @@ pub struct Tokens {
 
 impl Tokens {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let tokens = Self { by_hash: DashMap::new(), owners: DashMap::new(), store };
+        tokens.reload().await.map(|()| tokens)
+    }
+
+    pub async fn reload(&self) -> Result<()> {
         let rows: Vec<(String, String)> =
-            sqlx::query_as("SELECT token_hash, record FROM tokens").fetch_all(&store.db).await?;
-        let by_hash =
+            sqlx::query_as("SELECT token_hash, record FROM tokens").fetch_all(&self.store.db).await?;
+        let stored =
             rows.into_iter().map(|(hash, record)| Ok((Digest::from_hex(hash)?, serde_json::from_str(&record)?)));
-        Ok(Self { by_hash: by_hash.collect::<Result<_>>()?, owners: DashMap::new(), store })
+        let stored: HashMap<_, _> = stored.collect::<Result<_>>()?;
+        self.by_hash.retain(|hash, _| stored.contains_key(hash));
+        stored.into_iter().for_each(|(hash, holder)| drop(self.by_hash.insert(hash, holder)));
+        Ok(())
     }
 
     pub fn admit_owner(&self, token: &str) {
@@ -80,20 +91,26 @@ impl Tokens {
     pub async fn issue(&self, role: Role, email: Option<Email>, org: Option<Name>) -> Result<(String, String)> {
         let (id, token) = (new_id("token"), new_token("kwa"));
         let holder = Holder { id: id.clone(), role, email, org, created_at: clock::now() };
+        let mut writing = self.store.write().await?;
         let query = sqlx::query("INSERT INTO tokens (id, token_hash, record) VALUES ($1, $2, $3)");
         query
             .bind(&id)
             .bind(hex::encode(sha256(&token)))
             .bind(serde_json::to_string(&holder)?)
-            .execute(&self.store.db)
+            .execute(writing.db())
             .await?;
+        writing.tell(Topic::Tokens, "").await?;
+        let _hold = writing.commit().await?;
         self.by_hash.insert(sha256(&token), holder.into());
         Ok((id, token))
     }
 
     /// Whether there was such a token.
     pub async fn revoke(&self, id: &str) -> Result<bool> {
-        let deleted = sqlx::query("DELETE FROM tokens WHERE id = $1").bind(id).execute(&self.store.db).await?;
+        let mut writing = self.store.write().await?;
+        let deleted = sqlx::query("DELETE FROM tokens WHERE id = $1").bind(id).execute(writing.db()).await?;
+        writing.tell(Topic::Tokens, "").await?;
+        let _hold = writing.commit().await?;
         self.by_hash.retain(|_, holder| holder.id != id);
         Ok(deleted.rows_affected() > 0)
     }

@@ -95,6 +95,11 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
+    // Behind a load balancer, the caller's last write may have gone to another node.
+    let _ = app.store.catch_up().await;
+    app.store
+        .check_recent(crate::clock::now())
+        .or_else(|refusal| if roles.contains(&Role::Monitor) { Ok(()) } else { Err(refusal) })?;
     let session = session::presented(&app, request.headers())?.map(Arc::new);
     let token_hash = match &session {
         Some(session) => app.passes.find(session).await?,

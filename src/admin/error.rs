@@ -81,6 +81,9 @@ impl ApiError {
 
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
+        if error.is::<crate::store::Overtaken>() {
+            return Self::conflict(error.to_string());
+        }
         tracing::error!("an admin call failed: {error:#}");
         Self::new(
             StatusCode::SERVICE_UNAVAILABLE,

@@ -233,7 +233,7 @@ async fn write_guard(
     app: &Arc<App>,
     by: &str,
     found: &Found,
-    wanted: impl Fn(&Found) -> Option<(bool, Vec<HostPattern>)> + Send + 'static,
+    wanted: impl Fn(&Found) -> Option<(bool, Vec<HostPattern>)> + Send + Sync + 'static,
 ) -> Result<(), ApiError> {
     let id = found.id.clone();
     edit(app, by, found.address(), move |policy, table| {

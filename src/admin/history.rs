@@ -62,12 +62,7 @@ pub async fn audit(State(app): State<Arc<App>>, Params(page): Params<AuditPage>)
     ];
     let wanted: Vec<_> = wanted.into_iter().filter_map(|(field, value)| Some((field, value?))).collect();
     let search = move || {
-        anyhow::Ok(audit::search(
-            &app.home.state(audit::FILE),
-            after.unwrap_or(0)..before.unwrap_or(u64::MAX),
-            page_size(limit).into(),
-            &wanted,
-        )?)
+        app.audit_log().search(after.unwrap_or(0)..before.unwrap_or(u64::MAX), page_size(limit).into(), &wanted)
     };
     Ok(Json(tokio::task::spawn_blocking(search).await.map_err(anyhow::Error::from)??))
 }

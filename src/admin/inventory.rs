@@ -83,6 +83,9 @@ pub async fn inventory(
 
 /// Without their rules, which can be thousands.
 pub async fn entries(app: &App, actor: &Actor, subjects: &[Found], patience: Span) -> Vec<Entry> {
+    if app.store.is_shared() {
+        let _ = app.usage.reload().await;
+    }
     let troubles = join_all(subjects.iter().map(|found| trouble(app, found, patience))).await;
     subjects.iter().zip(troubles).map(|(found, trouble)| entry(app, actor, found, trouble)).collect()
 }

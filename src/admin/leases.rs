@@ -127,7 +127,7 @@ pub async fn grant(app: &Arc<App>, actor: Actor, new: NewLease, run: Option<Run>
         expires_at: lease.expires_at(),
         env: env.map_err(invalid)?,
         proxy_url,
-        ca_pem: app.authority.pem().into(),
+        ca_pem: app.authority.load().pem().into(),
         ssh_keys: lease.ssh_keys(&policy).iter().map(|subject| subject.id.to_string()).collect(),
     })
 }

@@ -11,8 +11,8 @@ use schemars::SchemaGenerator;
 
 use super::openapi::{self, Described, Operation};
 use super::{
-    access, approvals, console, events, explain, generate, guards, history, import, inventory, leases, logins, rules,
-    runs, secrets, server, tables, tokens, wanted,
+    access, approvals, console, documents, events, explain, generate, guards, history, import, inventory, leases,
+    logins, metrics, rules, runs, secrets, server, tables, tokens, wanted,
 };
 use crate::app::App;
 use crate::policy::Section;
@@ -47,6 +47,7 @@ impl Route {
 
 pub fn routes() -> Vec<Route> {
     const OWNERS: Option<&[Role]> = Some(&[Owner]);
+    const MONITORS: Option<&[Role]> = Some(&[Owner, Monitor]);
     const ISSUERS: Option<&[Role]> = Some(&[Owner, Issuer]);
     const APPROVERS: Option<&[Role]> = Some(&[Owner, Member, Relay]);
     const READERS: Option<&[Role]> = Some(&[Owner, Member]);
@@ -54,13 +55,19 @@ pub fn routes() -> Vec<Route> {
     const OWNERS_AND_AGENTS: Option<&[Role]> = Some(&[Owner, Agent]);
     let mut routes = vec![
         route(Method::GET, "/healthz", None, server::health),
+        route(Method::GET, "/readyz", None, server::ready),
         route(Method::GET, "/ca.pem", None, server::ca),
         route(Method::GET, "/openapi.json", None, openapi::document),
         route(Method::GET, "/me", Some(&[Agent]), rules::me),
         route(Method::POST, "/explain", READERS_AND_AGENTS, explain::explain),
         route(Method::GET, "/changes", OWNERS, history::changes),
         route(Method::GET, "/audit", OWNERS, history::audit),
-        route(Method::GET, "/status", OWNERS, server::status),
+        route(Method::GET, "/status", MONITORS, server::status),
+        route(Method::GET, "/metrics", MONITORS, metrics::metrics),
+        route(Method::POST, "/key/rotate", OWNERS, server::rotate_key),
+        route(Method::POST, "/ca/rotate", OWNERS, server::rotate_ca),
+        route(Method::GET, "/policy", OWNERS, documents::pull),
+        route(Method::PUT, "/policy", OWNERS, documents::push).taking(documents::LARGEST),
         route(Method::PUT, "/suspensions/{target}", OWNERS, server::suspend),
         route(Method::DELETE, "/suspensions/{target}", OWNERS, server::resume),
         route(Method::GET, "/secrets", READERS_AND_AGENTS, secrets::list),

@@ -1,9 +1,12 @@
-//! The server as a whole: health, status and the kill switch.
+//! The server as a whole: health, status, its keys and the kill switch.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::extract::State;
 use axum::{Extension, Json};
+use http::StatusCode;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -11,6 +14,7 @@ use super::auth::Actor;
 use super::error::{ApiError, Id};
 use super::{Answer, Done, ok};
 use crate::app::App;
+use crate::clock;
 use crate::lease::Lease;
 use crate::policy::Scope;
 
@@ -18,8 +22,57 @@ pub async fn health() -> Json<Done> {
     ok()
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Ready {
+    ok: bool,
+    /// `grace`: it serves from memory, and cannot ask or write, because it has lost its store.
+    #[schemars(extend("enum" = ["ready", "grace"]))]
+    state: &'static str,
+}
+
+pub async fn ready(State(app): State<Arc<App>>) -> Answer<Ready> {
+    let refusal = |state, message: String| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, state, message);
+    app.check_serving(clock::now()).map_err(|why| {
+        refusal(if app.is_draining.load(Relaxed) { "draining" } else { "store_lost" }, why.to_string())
+    })?;
+    if app.tally.is_failing.load(Relaxed) {
+        return Err(refusal("audit_failing", "The audit log cannot be written.".into()));
+    }
+    Ok(Json(Ready { ok: true, state: if app.store.is_reachable() { "ready" } else { "grace" } }))
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyRotated {
+    ok: bool,
+    /// The file that the old key has gone to. Null where keys come from the environment.
+    retired_to: Option<PathBuf>,
+}
+
+pub async fn rotate_key(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Answer<KeyRotated> {
+    app.store.obstacle_to_rotation().map_or(Ok(()), |advice| Err(ApiError::conflict(advice)))?;
+    let retired_to = app.store.rotate_key().await?;
+    app.changes.record(&actor.name(), "rotated the master key").await?;
+    Ok(Json(KeyRotated { ok: true, retired_to }))
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct CaRotated {
+    ok: bool,
+    /// `false` after the first call, which only publishes the next CA.
+    switched: bool,
+}
+
+pub async fn rotate_ca(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Answer<CaRotated> {
+    let switched = app.rotate_authority().await?;
+    app.changes
+        .record(&actor.name(), if switched { "switched to the next CA" } else { "published the next CA" })
+        .await?;
+    Ok(Json(CaRotated { ok: true, switched }))
+}
+
 pub async fn ca(State(app): State<Arc<App>>) -> String {
-    app.authority.pem().into()
+    app.authority.load().pem().into()
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -33,12 +86,15 @@ pub struct ServerStatus {
     suspended: Vec<String>,
 }
 
-pub async fn status(State(app): State<Arc<App>>) -> Json<ServerStatus> {
+pub async fn status(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Json<ServerStatus> {
     Json(ServerStatus {
         version: env!("CARGO_PKG_VERSION"),
         policy_version: app.policy.current().version.clone(),
-        policy_error: app.policy.error().map(|problem| problem.to_string()),
-        store: "sqlite",
+        policy_error: app
+            .policy
+            .error()
+            .map(|problem| if actor.is_owner() { problem.to_string() } else { "It does not load.".into() }),
+        store: app.store.kind(),
         suspended: app.suspensions.list().iter().cloned().collect(),
     })
 }

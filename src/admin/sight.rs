@@ -63,7 +63,7 @@ impl Actor {
                 question.names(self.holder.email.as_ref()) && !self.holder.org.as_ref().is_some_and(is_of_another_org)
             }
             Role::Agent => self.check_own(Some(&terms.agent), Some(&terms.conversation_id)).is_ok(),
-            Role::Issuer => false,
+            Role::Issuer | Role::Monitor => false,
         }
     }
 }

@@ -10,8 +10,7 @@ use serde_json::{Value, json};
 use super::auth::Actor;
 use super::error::{ApiError, Id, Sent};
 use super::{Answer, access, ok};
-use crate::app::App;
-use crate::changes::BY_HAND;
+use crate::app::{App, documents};
 use crate::policy::{Address, Change, EditError, Fields, Name, Policy, Scope, Section, with};
 
 /// Makes the changes that `plan` gives. It starts from the files as they are now, so it keeps a hand edit; `plan` runs
@@ -19,18 +18,21 @@ use crate::policy::{Address, Change, EditError, Fields, Name, Policy, Scope, Sec
 pub async fn edit_all(
     app: &Arc<App>,
     by: &str,
-    plan: impl Fn(&Arc<Policy>) -> Result<Vec<Change>, ApiError> + Send + 'static,
+    plan: impl Fn(&Arc<Policy>) -> Result<Vec<Change>, ApiError> + Send + Sync + 'static,
 ) -> Result<(Arc<Policy>, Arc<Policy>), ApiError> {
     let (mut recorded, editor) = (app.recorded_policy.lock().await, app.clone());
-    let edited = tokio::task::spawn_blocking(move || editor.policy.edit(plan)).await;
-    let (before, after) = edited.map_err(anyhow::Error::from)?.map_err(|error| match error {
+    let edited = match app.store.is_shared() {
+        true => documents::edit(app, plan).await,
+        false => tokio::task::spawn_blocking(move || editor.policy.edit(plan)).await.map_err(anyhow::Error::from)?,
+    };
+    let (before, after) = edited.map_err(|error| match error {
         EditError::Refused(error) => error,
         EditError::Invalid(why) => ApiError::invalid(why),
         EditError::Conflict(why) => ApiError::conflict(why),
         EditError::Unwritable(error) => error.into(),
     })?;
-    app.record_policy(&mut recorded, before.clone(), BY_HAND).await?;
-    app.record_policy(&mut recorded, after.clone(), by).await?;
+    app.record_policy(&mut recorded, before.clone(), None).await?;
+    app.record_policy(&mut recorded, after.clone(), Some(by)).await?;
     Ok((before, after))
 }
 
@@ -39,7 +41,7 @@ pub async fn edit(
     app: &Arc<App>,
     by: &str,
     (section, id): Address<'_>,
-    change: impl Fn(&Arc<Policy>, Option<&Fields>) -> Result<Option<Fields>, ApiError> + Send + 'static,
+    change: impl Fn(&Arc<Policy>, Option<&Fields>) -> Result<Option<Fields>, ApiError> + Send + Sync + 'static,
 ) -> Result<Arc<Policy>, ApiError> {
     let id: Name = id.parse().map_err(|fault| ApiError::invalid(format!("The id is wrong: {fault}.")))?;
     let plan =

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::question::{Asked, Question, State, View};
+use super::question::{Answer, Asked, Question, State, View};
 use super::releases::{Release, Releases};
 use super::spool::StoredSpool;
 use super::{Spool, Spooler, webhook};
@@ -18,7 +18,7 @@ use crate::lease::{Lease, Leases};
 use crate::policy::Reason;
 use crate::quota::{Claim, Quota};
 use crate::settings::Settings;
-use crate::store::Store;
+use crate::store::{Overtaken, Store, Topic};
 
 /// How long a question can still be looked up after it expires.
 const KEPT_AFTER_EXPIRY: i64 = 3_600_000;
@@ -51,8 +51,36 @@ struct Stored<A> {
 /// Questions' next states, and the standing yeses that come with them.
 #[derive(Default)]
 pub(super) struct Change {
-    pub states: Vec<(Arc<Question>, State)>,
+    pub states: Vec<Step>,
     pub releases: Vec<Release>,
+}
+
+pub(super) struct Step {
+    pub question: Arc<Question>,
+    /// The stage that it was decided on. Another node may have moved the question on since, here too.
+    from: i64,
+    to: State,
+}
+
+impl Step {
+    /// For a question that is new or pending.
+    pub fn new(question: Arc<Question>, to: State) -> Self {
+        Self { question, from: State::Pending.stage(), to }
+    }
+
+    pub fn spending(question: Arc<Question>, answer: Answer) -> Self {
+        Self { question, from: State::Allowed(answer.clone()).stage(), to: State::Spent(answer) }
+    }
+}
+
+impl FromIterator<Step> for Change {
+    fn from_iter<I: IntoIterator<Item = Step>>(states: I) -> Self {
+        Self { states: states.into_iter().collect(), releases: Vec::new() }
+    }
+}
+
+fn news_of(state: &State) -> &'static str {
+    if matches!(state, State::Pending) { webhook::REQUESTED } else { webhook::RESOLVED }
 }
 
 impl Ledger {
@@ -73,22 +101,55 @@ impl Ledger {
             ledger.releases.insert(serde_json::from_str(&record)?);
         }
         let mut bodies = Vec::new();
-        for (id, sealed) in sqlx::query_as::<_, (String, String)>("SELECT id, sealed FROM questions ORDER BY forget_at")
-            .fetch_all(db)
-            .await?
-        {
-            let Stored::<Asked> { asked, state, body } = serde_json::from_slice(&ledger.store.unseal(&id, &sealed)?)?;
-            let lease = leases.get(&asked.lease_id).unwrap_or_else(|| Lease::absent(&asked.lease_id, &asked.terms));
-            let Ok(body) = body.map(|body| spooler.restore(&asked.terms.agent, body)).transpose() else {
-                tracing::warn!("the body of {id} is lost, so that question is dropped; a retry asks again");
-                continue;
-            };
-            bodies.extend(body.clone());
-            let slot = matches!(state, State::Pending).then(|| ledger.take_slot(&lease, usize::MAX)).flatten();
-            ledger.index(&Self::question(asked, lease, state, body, slot));
+        let query = sqlx::query_as::<_, (String, String)>("SELECT id, sealed FROM questions ORDER BY forget_at");
+        for (id, sealed) in query.fetch_all(db).await? {
+            let question = ledger.restore(ledger.unseal(&id, &sealed)?, leases, spooler);
+            bodies.extend(question.and_then(|question| question.body()));
         }
         spooler.remove_all_but(&bodies)?;
         Ok(ledger)
+    }
+
+    fn unseal(&self, id: &str, sealed: &str) -> Result<Stored<Asked>> {
+        Ok(serde_json::from_slice(&self.store.unseal(id, sealed)?)?)
+    }
+
+    fn restore(
+        &self,
+        Stored { asked, state, body }: Stored<Asked>,
+        leases: &Leases,
+        spooler: &Spooler,
+    ) -> Option<Arc<Question>> {
+        let absent = || Lease::absent(&asked.lease_id, &asked.terms, asked.is_of_run && self.store.is_shared());
+        let lease = leases.get_even_ended(&asked.lease_id).unwrap_or_else(absent);
+        let Ok(body) = body.map(|body| spooler.restore(&asked.terms.agent, body)).transpose() else {
+            tracing::warn!("the body of {} is lost, so that question is dropped; a retry asks again", asked.id);
+            return None;
+        };
+        let slot = matches!(state, State::Pending).then(|| self.take_slot(&lease, usize::MAX)).flatten();
+        Some(Self::question(asked, lease, state, body, slot)).inspect(|question| self.index(question))
+    }
+
+    /// Takes over what another node has made of a question.
+    pub async fn reload(&self, id: &str, leases: &Leases, spooler: &Spooler) -> Result<()> {
+        let query = sqlx::query_scalar("SELECT sealed FROM questions WHERE id = $1").bind(id);
+        let Some::<String>(sealed) = query.fetch_optional(&self.store.db).await? else { return Ok(()) };
+        let stored = self.unseal(id, &sealed)?;
+        match self.get(id) {
+            Some(known) if known.state.borrow().stage() < stored.state.stage() => self.enter(&known, stored.state),
+            Some(_) => {}
+            None => self.restore(stored, leases, spooler).iter().for_each(|question| self.announce(question)),
+        }
+        Ok(())
+    }
+
+    pub async fn reload_release(&self, id: &str) -> Result<()> {
+        let query = sqlx::query_scalar("SELECT record FROM releases WHERE id = $1").bind(id);
+        match query.fetch_optional(&self.store.db).await? {
+            Some::<String>(record) => self.releases.insert(serde_json::from_str(&record)?),
+            None => self.releases.retain(|release| release.id != id),
+        }
+        Ok(())
     }
 
     pub(super) fn question(
@@ -139,35 +200,9 @@ impl Ledger {
             .cloned()
     }
 
-    /// A new question is one whose next state is `Pending`.
+    /// A new question is one whose next state is `Pending`. It fails with [`Overtaken`] if another node has moved one on.
     pub(super) async fn commit(&self, Change { states, releases }: Change) -> Result<()> {
-        let mut announcements = Vec::new();
-        let mut transaction = self.store.db.begin().await?;
-        for (question, state) in &states {
-            let (Asked { id, expires_at, .. }, opens) = (&question.asked, matches!(state, State::Pending));
-            let stored = Stored {
-                asked: &question.asked,
-                state: state.clone(),
-                body: question.body().filter(|_| opens).map(|body| body.stored()),
-            };
-            sqlx::query("INSERT INTO questions (id, sealed, forget_at) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET sealed = $2")
-                .bind(id)
-                .bind(self.store.seal(id, &serde_json::to_vec(&stored)?)?)
-                .bind(expires_at + KEPT_AFTER_EXPIRY)
-                .execute(&mut *transaction)
-                .await?;
-            // Spending a yes is no news.
-            if matches!(*question.state.borrow(), State::Pending) {
-                announcements.push((
-                    if opens { webhook::REQUESTED } else { webhook::RESOLVED },
-                    question,
-                    serde_json::json!(question.view_in(state, &self.admin_url)),
-                ));
-            }
-        }
-        for (kind, _, view) in announcements.iter().filter(|_| self.outbox.is_some()) {
-            webhook::enqueue(&self.store, &mut transaction, kind, view).await?;
-        }
+        let mut writing = self.store.write().await?;
         for release in &releases {
             let query = sqlx::query(
                 "INSERT INTO releases (id, record, expires_at) VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET record = $2, expires_at = $3",
@@ -176,36 +211,66 @@ impl Ledger {
                 .bind(&release.id)
                 .bind(serde_json::to_string(release)?)
                 .bind(release.expires_at)
-                .execute(&mut *transaction)
+                .execute(writing.db())
                 .await?;
+            writing.tell(Topic::Release, &release.id).await?;
         }
-        transaction.commit().await?;
-
-        releases.into_iter().for_each(|release| self.releases.insert(release));
-        for (question, state) in &states {
-            let opens = matches!(state, State::Pending);
-            question.body().into_iter().for_each(|body| body.outlive_process(opens));
-            if opens {
-                self.index(question);
-            } else {
-                // A child's question keeps its slot for its full time, or short-lived children could ask without limit.
-                let mut open = question.open.lock();
-                let keeps_slot = matches!(state, State::Expired)
-                    && question.asked.terms.parent_id.is_some()
-                    && clock::now() < question.asked.expires_at;
-                *open = (None, open.1.take().filter(|_| keeps_slot));
+        for Step { question, from, to } in &states {
+            let (Asked { id, expires_at, .. }, opens) = (&question.asked, matches!(to, State::Pending));
+            let body = question.body().filter(|_| opens).map(|body| body.stored());
+            let stored = Stored { asked: &question.asked, state: to.clone(), body };
+            let query = sqlx::query(
+                "INSERT INTO questions (id, sealed, forget_at, stage) VALUES ($1, $2, $3, $4) \
+                 ON CONFLICT (id) DO UPDATE SET sealed = $2, stage = $4 WHERE questions.stage <= $5",
+            );
+            let query = query
+                .bind(id)
+                .bind(self.store.seal(id, &serde_json::to_vec(&stored)?)?)
+                .bind(expires_at + KEPT_AFTER_EXPIRY);
+            ensure!(query.bind(to.stage()).bind(from).execute(writing.db()).await?.rows_affected() == 1, Overtaken);
+            writing.tell(Topic::Question, id).await?;
+            if self.outbox.is_some() && *from == State::Pending.stage() {
+                let view = serde_json::json!(question.view_in(to, &self.admin_url));
+                webhook::enqueue(&self.store, writing.db(), news_of(to), &view).await?;
             }
-            question.state.send_replace(state.clone());
         }
-        for (kind, question, view) in announcements {
-            self.events.announce(kind, Some(&question.asked.id), || view);
-        }
+        let _hold = writing.commit().await?;
+        releases.into_iter().for_each(|release| self.releases.insert(release));
+        states.into_iter().for_each(|Step { question, to, .. }| self.enter(&question, to));
         self.outbox.iter().for_each(tokio::sync::Notify::notify_one);
         Ok(())
     }
 
+    /// In memory, once it is so in the store.
+    fn enter(&self, question: &Arc<Question>, state: State) {
+        let opens = matches!(state, State::Pending);
+        question.body().into_iter().for_each(|body| body.outlive_process(opens));
+        if opens {
+            self.index(question);
+        } else {
+            // A child's question keeps its slot for its full time, or short-lived children could ask without limit.
+            let mut open = question.open.lock();
+            let keeps_slot = matches!(state, State::Expired)
+                && question.asked.terms.parent_id.is_some()
+                && clock::now() < question.asked.expires_at;
+            *open = (None, open.1.take().filter(|_| keeps_slot));
+        }
+        // Spending a yes is no news.
+        if matches!(question.state.send_replace(state), State::Pending) {
+            self.announce(question);
+        }
+    }
+
+    fn announce(&self, question: &Question) {
+        let kind = news_of(&question.state.borrow());
+        self.events.announce(kind, Some(&question.asked.id), || serde_json::json!(self.view(question)));
+    }
+
     pub(super) async fn revoke(&self, id: &str) -> Result<bool> {
-        let deleted = sqlx::query("DELETE FROM releases WHERE id = $1").bind(id).execute(&self.store.db).await?;
+        let mut writing = self.store.write().await?;
+        let deleted = sqlx::query("DELETE FROM releases WHERE id = $1").bind(id).execute(writing.db()).await?;
+        writing.tell(Topic::Release, id).await?;
+        let _hold = writing.commit().await?;
         self.releases.retain(|release| release.id != id);
         Ok(deleted.rows_affected() > 0)
     }
@@ -214,6 +279,7 @@ impl Ledger {
         let now = clock::now();
         sqlx::query("DELETE FROM questions WHERE forget_at <= $1").bind(now).execute(&self.store.db).await?;
         sqlx::query("DELETE FROM releases WHERE expires_at <= $1").bind(now).execute(&self.store.db).await?;
+        sqlx::query("DELETE FROM bodies WHERE forget_at <= $1").bind(now).execute(&self.store.db).await?;
         self.releases.retain(|release| now < release.expires_at);
         let mut index = self.index.lock();
         index.by_id.retain(|_, question| now < question.asked.expires_at + KEPT_AFTER_EXPIRY);

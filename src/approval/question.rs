@@ -84,6 +84,9 @@ pub struct Asked {
     pub id: String,
     pub request: Shown,
     pub lease_id: String,
+    /// Its lease is in one node's memory only.
+    #[serde(default)]
+    pub is_of_run: bool,
     pub terms: Terms,
     pub reasons: Vec<Reason>,
     /// Who can answer all of the reasons. Empty means any owner.
@@ -109,6 +112,17 @@ pub(super) enum State {
     Spent(Answer),
     Denied(Answer),
     Expired,
+}
+
+impl State {
+    /// It only ever rises.
+    pub fn stage(&self) -> i64 {
+        match self {
+            Self::Pending => 0,
+            Self::Allowed(_) => 1,
+            Self::Spent(_) | Self::Denied(_) | Self::Expired => 2,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,13 +1,12 @@
 //! A request body, kept whole so that exactly these bytes can be sent later. A large one goes to disk, sealed.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyhow::Context;
 use base64::prelude::*;
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::{self, StreamExt};
@@ -18,15 +17,15 @@ use http_body_util::combinators::UnsyncBoxBody;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
+use super::disk::{BLOCK, Disk, SEALED_BLOCK};
 use crate::config::Size;
-use crate::crypto::{SealingKey, new_id, random};
+use crate::crypto::{new_id, random};
 use crate::net::BoxError;
 use crate::quota::{FairClaim, FairQuota};
 use crate::refusal::{Code, Refusal};
 use crate::settings::Limits;
+use crate::store::Store;
 
-const BLOCK: usize = 256 << 10;
-const SEALED_BLOCK: usize = BLOCK + SealingKey::OVERHEAD;
 /// Of all bodies together. Past it, even small ones go to disk.
 const IN_MEMORY: usize = 256 << 20;
 
@@ -35,11 +34,20 @@ pub struct Spooler {
     limits: Limits,
     space: FairQuota,
     memory: FairQuota,
+    /// Where other nodes read large bodies.
+    shared: Option<Arc<Store>>,
 }
 
 impl Spooler {
-    pub fn new(folder: PathBuf, limits: Limits) -> Self {
-        Self { folder, limits, space: FairQuota::new(limits.parked_bodies.0), memory: FairQuota::new(IN_MEMORY) }
+    pub fn new(folder: PathBuf, limits: Limits, store: &Arc<Store>) -> Self {
+        let shared = store.is_shared().then(|| store.clone());
+        Self {
+            folder,
+            limits,
+            shared,
+            space: FairQuota::new(limits.parked_bodies.0),
+            memory: FairQuota::new(IN_MEMORY),
+        }
     }
 
     /// For showing only: what is sent after a restart is the retry's own body.
@@ -47,7 +55,10 @@ impl Spooler {
         let mut space = self.space.empty_claim(agent);
         // It was within the limit when it came.
         let _ = space.grow(stored.length);
-        let disk = stored.file.map(|(name, key)| Disk::open(self.folder.join(name), key, false)).transpose()?;
+        let disk = stored
+            .file
+            .map(|(name, key)| Disk::open(self.folder.join(name), key, false, self.shared.clone()))
+            .transpose()?;
         // Never removed on drop: another restored question may share the file. The next start removes it.
         let questions = (usize::MAX / 2).into();
         let in_memory = BASE64_STANDARD.decode(stored.in_memory)?.into();
@@ -63,7 +74,11 @@ impl Spooler {
 
     /// Clears away the files that no stored question needs.
     pub(super) fn remove_all_but(&self, needed: &[Arc<Spool>]) -> anyhow::Result<()> {
-        let needed: HashSet<_> = needed.iter().filter_map(|spool| Some(&spool.disk.as_ref()?.path)).collect();
+        let needed: HashSet<_> = needed
+            .iter()
+            .filter(|_| self.shared.is_none())
+            .filter_map(|spool| Some(&spool.disk.as_ref()?.path))
+            .collect();
         fs::create_dir_all(&self.folder)?;
         for entry in fs::read_dir(&self.folder)? {
             Some(entry?.path()).filter(|path| !needed.contains(path)).map_or(Ok(()), fs::remove_file)?;
@@ -112,7 +127,7 @@ impl Spooling<'_> {
             self.write_block().await?;
         }
         if let Some((disk, _)) = self.disk.clone() {
-            spawn_blocking(move || Ok(disk.file.sync_data()?))
+            spawn_blocking(move || Ok(disk.file()?.sync_data()?))
                 .await
                 .map_err(anyhow::Error::from)
                 .flatten()
@@ -133,10 +148,11 @@ impl Spooling<'_> {
     async fn write_block(&mut self) -> Result<(), Refusal> {
         let block = self.buffer.split_to(self.buffer.len().min(BLOCK));
         let (disk, folder) = (self.disk.take(), self.spooler.folder.clone());
+        let shared = self.spooler.shared.clone();
         let write = move || -> anyhow::Result<_> {
-            let new = || anyhow::Ok((Disk::open(folder.join(new_id("body")), random(), true)?, 0));
+            let new = || anyhow::Ok((Disk::open(folder.join(new_id("body")), random(), true, shared)?, 0));
             let (disk, number) = disk.map_or_else(new, Ok)?;
-            disk.file.write_all_at(&disk.key.seal(&purpose(number), &block)?, (number * SEALED_BLOCK) as u64)?;
+            disk.file()?.write_all_at(&disk.key.seal(&purpose(number), &block)?, (number * SEALED_BLOCK) as u64)?;
             Ok((disk, number + 1))
         };
         let written = spawn_blocking(write).await.map_err(anyhow::Error::from).flatten();
@@ -149,37 +165,6 @@ fn unstorable(error: anyhow::Error) -> Refusal {
     tracing::error!("cannot spool a request body: {error:#}");
     Refusal::new(Code::Unavailable, "The request's body cannot be stored, so nothing was sent. Retry later.")
         .retry_after(30)
-}
-
-struct Disk {
-    file: File,
-    path: PathBuf,
-    key_bytes: [u8; 32],
-    key: SealingKey,
-    /// A stored question needs it, so dropping it leaves the file.
-    outlives_process: AtomicBool,
-}
-
-impl Disk {
-    fn open(path: PathBuf, key_bytes: [u8; 32], is_new: bool) -> anyhow::Result<Arc<Self>> {
-        let file = File::options().read(true).write(is_new).create_new(is_new).open(&path);
-        let file = file.with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Arc::new(Self {
-            file,
-            path,
-            key: SealingKey::new(&key_bytes)?,
-            key_bytes,
-            outlives_process: (!is_new).into(),
-        }))
-    }
-}
-
-impl Drop for Disk {
-    fn drop(&mut self) {
-        if !*self.outlives_process.get_mut() {
-            let _ = fs::remove_file(&self.path);
-        }
-    }
 }
 
 /// A body inside its question's sealed record: a small one whole, in base64, and a large one by name and key.
@@ -216,6 +201,17 @@ impl Spool {
         self.disk.iter().for_each(|disk| disk.outlives_process.store(questions > 0, Relaxed));
     }
 
+    pub(super) fn must_be_shared(&self) -> bool {
+        self.disk.as_ref().is_some_and(|disk| disk.must_be_shared())
+    }
+
+    pub(super) async fn share(self: Arc<Self>, life: i64) -> anyhow::Result<()> {
+        match self.disk.clone() {
+            Some(disk) => disk.share(self.length, life).await,
+            None => Ok(()),
+        }
+    }
+
     /// The body from its start.
     pub fn read(self: &Arc<Self>) -> UnsyncBoxBody<Bytes, BoxError> {
         let (spool, blocks) = (self.clone(), if self.disk.is_some() { self.length.div_ceil(BLOCK) } else { 1 });
@@ -226,11 +222,7 @@ impl Spool {
 
     async fn block(self: Arc<Self>, number: usize) -> Result<Frame<Bytes>, BoxError> {
         let Some(disk) = self.disk.clone() else { return Ok(Frame::data(self.in_memory.clone())) };
-        let read = move || {
-            let mut sealed = vec![0; (self.length - number * BLOCK).min(BLOCK) + SealingKey::OVERHEAD];
-            disk.file.read_exact_at(&mut sealed, (number * SEALED_BLOCK) as u64)?;
-            Ok(Frame::data(Bytes::from_owner(disk.key.open(&purpose(number), &sealed)?)))
-        };
-        spawn_blocking(read).await?
+        let sealed = disk.clone().sealed_block(number, self.length).await?;
+        Ok(Frame::data(Bytes::from_owner(spawn_blocking(move || disk.key.open(&purpose(number), &sealed)).await??)))
     }
 }

@@ -47,6 +47,13 @@ pub(super) async fn enqueue(
     Ok(())
 }
 
+/// Keeps other nodes from a delivery for as long as an attempt can take.
+async fn claim(store: &Store, id: &str) -> bool {
+    let (query, now) = (sqlx::query("UPDATE deliveries SET due_at = $3 WHERE id = $1 AND due_at <= $2"), clock::now());
+    let claimed = query.bind(id).bind(now).bind(now + 2 * PATIENCE.as_millis() as i64).execute(&store.db).await;
+    claimed.is_ok_and(|claimed| claimed.rows_affected() == 1)
+}
+
 #[derive(Clone)]
 pub struct Courier {
     pub webhook: Webhook,
@@ -82,6 +89,9 @@ impl Courier {
 
     async fn attempt(self, id: String, sealed: String, attempts: i64) -> String {
         let store = &self.approvals.ledger.store;
+        if store.is_shared() && !claim(store, &id).await {
+            return id;
+        }
         let delivered = async { self.deliver(&id, &store.unseal(&id, &sealed)?).await }.await;
         let query = match delivered
             .inspect_err(|error| tracing::warn!("the webhook's attempt {} at {id} failed: {error:#}", attempts + 1))
@@ -105,6 +115,7 @@ impl Courier {
         let (status, answer) = timeout(PATIENCE, self.post(id, payload)).await.context("no answer in time")??;
         ensure!(status.is_success(), "it answered {status}");
 
+        self.approvals.ledger.store.catch_up().await?;
         // Only a 200 with a well-formed answer to an open question decides anything.
         let event: Value = serde_json::from_slice(payload)?;
         let asked =

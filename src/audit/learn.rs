@@ -1,12 +1,11 @@
 //! Narrow rules for what was refused or asked about.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use toml::Value;
 
-use super::{NOT_RECORDED, Past, kinds_of_request};
+use super::{Files, NOT_RECORDED, Past, kinds_of_request};
 use crate::config::SourceFile;
 use crate::policy::{Action, Document, MethodName, Policy, Rule, Verdict};
 use crate::text::{excerpt, inert};
@@ -35,7 +34,7 @@ struct Shape {
 }
 
 /// A policy file for all that the `log` holds, or for one agent's part of it.
-pub fn learn(log: &Path, policy: &Policy, agent: Option<&str>) -> std::io::Result<String> {
+pub fn learn(log: &Files, policy: &Policy, agent: Option<&str>) -> std::io::Result<String> {
     let wanted =
         |past: &Past| (past.decision != Action::Allow && agent.is_none_or(|agent| agent == past.agent)).then_some(());
     let (kinds, _) = kinds_of_request(log, wanted)?;

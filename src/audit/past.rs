@@ -1,14 +1,13 @@
 //! The recorded requests, for judging them again.
 
 use std::borrow::Cow;
-use std::fs::File;
 use std::io::{self, BufRead, BufReader};
-use std::path::Path;
 
 use http::HeaderMap;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use super::Files;
 use crate::inspect::Inspection;
 use crate::net::{Origin, Scheme};
 use crate::policy::{Action, Facts, Policy, Reach, Step, Verdict, placeholder};
@@ -51,24 +50,23 @@ impl<'de> Deserialize<'de> for Present {
 }
 
 /// Calls `visit` with each recorded request, in order, and gives how many there were.
-fn each_request(log: &Path, mut visit: impl FnMut(Past)) -> io::Result<usize> {
-    let mut reader = match File::open(log) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(0),
-        file => BufReader::with_capacity(1 << 20, file?),
-    };
+fn each_request(log: &Files, mut visit: impl FnMut(Past)) -> io::Result<usize> {
     let (mut line, mut count) = (Vec::new(), 0);
-    while reader.read_until(b'\n', &mut line)? > 0 {
-        if let Some(past) = str::from_utf8(&line).ok().and_then(|line| serde_json::from_str(line).ok()) {
-            count += 1;
-            visit(past);
+    for part in log.parts()? {
+        let mut reader = BufReader::with_capacity(1 << 20, part?.file);
+        while reader.read_until(b'\n', &mut line)? > 0 {
+            if let Some(past) = str::from_utf8(&line).ok().and_then(|line| serde_json::from_str(line).ok()) {
+                count += 1;
+                visit(past);
+            }
+            line.clear();
         }
-        line.clear();
     }
     Ok(count)
 }
 
 /// The requests for which `wanted` gives something, each kind once with its count; and the number of all.
-pub fn kinds_of_request<T>(log: &Path, mut wanted: impl FnMut(&Past) -> Option<T>) -> io::Result<(Kinds<T>, usize)> {
+pub fn kinds_of_request<T>(log: &Files, mut wanted: impl FnMut(&Past) -> Option<T>) -> io::Result<(Kinds<T>, usize)> {
     let mut kinds = Kinds::default();
     let total = each_request(log, |past| {
         if let Some(finding) = wanted(&past) {

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 use parking_lot::Mutex;
 
+use super::Figures;
 use crate::clock;
 use crate::policy::Action;
 use crate::store::Store;
@@ -46,15 +48,19 @@ pub struct Tally {
     store: Arc<Store>,
     /// By minute.
     unsaved: Mutex<BTreeMap<i64, Counts>>,
+    pub since_start: Mutex<Figures>,
+    /// The log cannot be written.
+    pub is_failing: AtomicBool,
 }
 
 impl Tally {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, unsaved: Mutex::default() }
+        Self { store, unsaved: Mutex::default(), since_start: Mutex::default(), is_failing: false.into() }
     }
 
-    pub(super) fn note(&self, counts: &Counts) {
-        self.add(clock::now() / MINUTE, counts);
+    pub(super) fn note(&self, figures: Figures) {
+        self.add(clock::now() / MINUTE, &figures.decisions);
+        self.since_start.lock().add(figures);
     }
 
     fn add(&self, minute: i64, counts: &Counts) {

@@ -43,11 +43,21 @@ pub struct Usage {
 
 impl Usage {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
+        let usage = Self { store, by_subject: DashMap::new() };
+        usage.reload().await.map(|()| usage)
+    }
+
+    /// Takes in the later uses that other nodes have stored.
+    pub async fn reload(&self) -> Result<()> {
         let rows: Vec<(String, String)> =
-            sqlx::query_as("SELECT subject, record FROM last_uses").fetch_all(&store.db).await?;
-        let by_subject =
-            rows.into_iter().map(|(subject, record)| Ok((subject, (serde_json::from_str(&record)?, false))));
-        Ok(Self { by_subject: by_subject.collect::<Result<_>>()?, store })
+            sqlx::query_as("SELECT subject, record FROM last_uses").fetch_all(&self.store.db).await?;
+        for (subject, record) in rows {
+            let stored: Use = serde_json::from_str(&record)?;
+            if self.last(&subject).is_none_or(|known| known.at < stored.at) {
+                self.by_subject.insert(subject, (stored, false));
+            }
+        }
+        Ok(())
     }
 
     pub fn last(&self, subject: &str) -> Option<Use> {

@@ -28,7 +28,7 @@ pub fn report(home: &Home, policy: &Policy) -> Result<(Value, String)> {
         Ok(verdict) if verdict.action() == past.decision => None,
         outcome => Some(outcome.map(|verdict| (verdict.action(), verdict.rule().cloned()))),
     };
-    let (kinds, total) = kinds_of_request(&home.state(audit::FILE), differs)?;
+    let (kinds, total) = kinds_of_request(&audit::Files::of(home), differs)?;
     let (changed, unjudged) = kinds.iter().partition(|(_, (outcome, _))| outcome.is_ok());
     let changed = list("Would now get another verdict", changed);
     let unjudged = list("Cannot be judged from their records", unjudged);

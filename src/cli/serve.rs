@@ -1,27 +1,33 @@
 //! `keyward serve`.
 
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::{Context as _, Result, anyhow, bail};
+use anyhow::{Context as _, Result, bail};
 use clap::Args;
+use futures_util::future::{OptionFuture, join};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use super::{Context, print};
 use crate::admin;
 use crate::app::App;
 use crate::approval::webhook::Courier;
-use crate::audit::Audit;
+use crate::audit::{Audit, Shipper};
 use crate::crypto::new_token;
 use crate::home::{Running, Visit};
 use crate::net::{Acceptor, Dialer, tls};
 use crate::pass::LINK_LIFE;
 use crate::proxy::Proxy;
 use crate::settings::{AuditOutput, Settings, reachable};
+
+const LAST_WRITES: std::time::Duration = std::time::Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Options {
@@ -31,7 +37,7 @@ pub struct Options {
 }
 
 pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()> {
-    let home = context.home()?;
+    let (home, program) = (context.home()?, std::env::current_exe()?);
     let lock = match home.claim()? {
         Ok(lock) => lock,
         Err(_) if temporary => return Ok(()),
@@ -87,7 +93,12 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     let app = App::open(home, lock, settings, Some(dialer.clone()), temporary).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;
-    let audit = Arc::new(Audit::open(&app.home, app.settings.audit.output, app.usage.clone(), app.tally.clone())?);
+    let (mut to_log, prints) = (app.settings.audit, app.settings.audit.output == AuditOutput::Stdout);
+    let shipper = app.store.is_shared().then(|| Shipper::new(&app.home, app.store.clone(), prints)).transpose()?;
+    if shipper.is_some() {
+        to_log.output = AuditOutput::File;
+    }
+    let audit = Arc::new(Audit::open(&app.home, to_log, app.usage.clone(), app.tally.clone())?);
     app.tokens.admit_owner(&admin::owner_token(&app.home)?);
     app.tokens.admit_owner(&running.token);
     let router = admin::router(app.clone());
@@ -116,20 +127,57 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
         greet(&app, &running, &admin::console::owners_link(&app).await?)?;
     }
 
+    let serving = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => return Ok(()),
+            // The lock is kept to the very end, so that a command which comes now waits and starts another server.
+            Ok((outlasted, visit)) = is_deserted => return Ok(outlasted.map(|()| std::mem::forget(visit))?),
+            () = app.out_of_step.notified() => bail!(OutOfStep),
+            error = proxy.failure() => return Err(error),
+            died = admins.join_next() => bail!("the admin listener died: {died:?}"),
+        }
+        if !temporary {
+            tracing::info!("stopping once the requests under way have ended, or in {}", app.settings.proxy.drain);
+            app.begin_draining();
+            tokio::select! {
+                _ = timeout(app.settings.proxy.drain.0, proxy.drain()) => {}
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        }
+        Ok(())
+    };
     let outcome = tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        // The lock is kept to the very end, so that a command which comes now waits and starts another server.
-        Ok((outlasted, visit)) = is_deserted => outlasted.map(|()| std::mem::forget(visit)).map_err(Into::into),
-        () = app.keep_tidy() => Ok(()),
-        error = proxy.failure() => Err(error),
-        died = admins.join_next() => Err(anyhow!("the admin listener died: {died:?}")),
+        outcome = serving => outcome,
+        _ = join(app.keep_tidy(), OptionFuture::from(shipper.as_ref().map(Shipper::run))) => Ok(()),
     };
     proxy.stop();
     audit.flush();
+    save_what_is_left(&app, shipper).await;
+    match outcome {
+        Err(error) if error.is::<OutOfStep>() => {
+            tracing::error!("{error}");
+            Err(Command::new(program).args(std::env::args_os().skip(1)).exec().into())
+        }
+        outcome => outcome,
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this node has missed changes that the store no longer lists, so it starts afresh")]
+struct OutOfStep;
+
+async fn save_what_is_left(app: &App, shipper: Option<Shipper>) {
     // The answer to a refresh may hold the only copy of the next refresh token.
-    app.vault.grants.settled().await;
-    outcome.and(app.save_figures().await)
+    let grants = app.vault.grants.settle(true).await;
+    let records = async {
+        app.save_figures().await?;
+        OptionFuture::from(shipper.as_ref().map(Shipper::ship_all)).await.unwrap_or(Ok(()))
+    };
+    if let Err(error) = grants.and(timeout(LAST_WRITES, records).await.map_err(anyhow::Error::from).flatten()) {
+        tracing::warn!("the store did not take the last writes: {error:#}");
+    }
 }
 
 /// Takes all the descriptors that it may, and keeps its memory, which holds every secret, out of core dumps.
@@ -142,12 +190,16 @@ pub fn protect_process() {
 
 fn greet(app: &App, running: &Running, link: &str) -> Result<()> {
     let home = app.home.root().display();
+    let rules = match app.store.is_shared() {
+        true => format!("keyward policy push        puts the rules in {home}/policies/ in force on all nodes"),
+        false => format!("keyward check              checks the rules that you write in {home}/policies/main.toml"),
+    };
     let greeting = format!(
         "Keyward is serving {home}\n  proxy  {}\n  admin  {}  (its token is in state/owner.token)\n\n\
          Open the console within {LINK_LIFE}, or get another link with `keyward console`:\n  {link}\n\n\
          Next, in another terminal:\n  \
          keyward secret set NAME    stores a key\n  \
-         keyward check              checks the rules that you write in {home}/policies/main.toml\n  \
+         {rules}\n  \
          eval \"$(keyward env)\"      puts that shell behind the proxy\n",
         running.proxy, running.admin
     );

@@ -8,11 +8,13 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::fault::{Cause, Fault};
+use super::grants::Access;
 use super::kept::Fetched;
 use super::oauth::{self, ACCESS_TOKEN, Client, REFRESH_TOKEN, RESOURCE, TOKEN_URL};
 use super::outside::{Answer, Way, post_form, post_json};
 use super::{Secret, Vault, rsa};
 use crate::clock;
+use crate::crypto::sha256;
 use crate::net::Url;
 use crate::policy::{ClientAuth, Gcp, GithubApp, Minter, OAuth2};
 
@@ -33,8 +35,22 @@ pub struct Minting {
     pub earlier: Option<Arc<Secret>>,
 }
 
-/// With its life in seconds.
-struct Token(String, Option<i64>);
+struct Token {
+    text: String,
+    issued_at: i64,
+    /// In milliseconds.
+    life: i64,
+}
+
+impl Token {
+    fn new(text: String, seconds: Option<i64>) -> Self {
+        Self { text, issued_at: clock::now(), life: seconds.unwrap_or(USUAL_LIFE) * 1000 }
+    }
+
+    fn renew_at(&self) -> i64 {
+        self.issued_at + self.life - RENEWED_WITHIN.min(self.life / 2)
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -73,27 +89,22 @@ pub fn check(minter: &Minter, secret: &Secret) -> Result<(), Fault> {
 
 impl Minting {
     pub async fn run(self, minter: Arc<Minter>) -> Result<Fetched, Fault> {
-        let asked_at = clock::now();
         let minted = match &*minter {
             Minter::OAuth2(form) => self.oauth2(form).await,
             Minter::GithubApp(app) => self.github(app).await,
             Minter::Gcp(form) => self.google(form).await,
         };
-        let Token(token, life) =
-            minted.inspect_err(|fault| tracing::warn!("the secret {} {}", self.name, fault.why))?;
-        let life = life.unwrap_or(USUAL_LIFE) * 1000;
-        Ok(Fetched {
-            value: Secret::token(token, self.secret.version, (asked_at, asked_at + life), self.earlier.as_deref()),
-            renew_at: asked_at + life - RENEWED_WITHIN.min(life / 2),
-            expires_at: asked_at + life,
-        })
+        let token = minted.inspect_err(|fault| tracing::warn!("the secret {} {}", self.name, fault.why))?;
+        let (renew_at, expires_at) = (token.renew_at(), token.issued_at + token.life);
+        let value = Secret::token(token.text, self.secret.version, (clock::now(), expires_at), self.earlier.as_deref());
+        Ok(Fetched { value, renew_at, expires_at })
     }
 
     async fn oauth2(&self, form: &OAuth2) -> Result<Token, Fault> {
         let secret = &*self.secret;
         let (is_delegated, first) = (oauth::is_delegated(form, Some(secret)), secret.variable(REFRESH_TOKEN));
         if is_delegated && first.is_none() {
-            return Ok(Token(secret.required(ACCESS_TOKEN)?.into(), None));
+            return Ok(Token::new(secret.required(ACCESS_TOKEN)?.into(), None));
         }
         let url = form.token_url.clone().map_or_else(|| parse_url(secret.required(TOKEN_URL)?), Ok)?;
         let (client, scope) = (Client::of(form, secret)?, form.scopes.join(" "));
@@ -117,8 +128,31 @@ impl Minting {
             tracing::error!("cannot store the refresh token of {}: {error:#}", self.name);
             Fault::new(Cause::Outage, "cannot be refreshed while the store fails")
         };
-        let claim = self.vault.grants.claim(&self.name, first).await.map_err(unstorable)?;
-        let fields = [&[("grant_type", "refresh_token"), ("refresh_token", claim.token.as_str())], target].concat();
+        let mut claim = self.vault.grants.claim(&self.name, first).await.map_err(unstorable)?;
+        let request = hex::encode(sha256(format!("{url} {} {target:?}", client.id)));
+        let is_news =
+            |token: &str| self.earlier.as_ref().is_none_or(|earlier| earlier.for_sending(None) != Some(token));
+        let shared = claim.grant.access.clone().filter(|access| access.request == request);
+        let shared = shared.map(|Access { token, issued_at, life, .. }| Token { text: token, issued_at, life });
+        let outcome = match shared.filter(|token| is_news(&token.text) && clock::now() < token.renew_at()) {
+            Some(token) => Ok(token),
+            None => self.spend((client, url), &mut claim.grant.refresh_token, target, if_revoked).await,
+        };
+        if let Ok(Token { text, issued_at, life }) = &outcome {
+            claim.grant.access = Some(Access { request, token: text.clone(), issued_at: *issued_at, life: *life });
+        }
+        claim.release().await.map_err(unstorable).and(outcome)
+    }
+
+    /// Leaves the next refresh token in place of this one.
+    async fn spend(
+        &self,
+        (client, url): (&Client, &Url),
+        refresh_token: &mut String,
+        target: &[(&str, &str)],
+        if_revoked: Cause,
+    ) -> Result<Token, Fault> {
+        let fields = [&[("grant_type", "refresh_token"), ("refresh_token", refresh_token.as_str())], target].concat();
         let answer = answered(url, client.post(&self.vault.outside, (url, &self.way), &fields).await)?;
         if answer.is_revocation() {
             return Err(Fault::new(
@@ -126,7 +160,9 @@ impl Minting {
                 format!("has been revoked or has expired: {} {}", url.origin, answer.complaint()),
             ));
         }
-        claim.rotate(answer.text("refresh_token").filter(|_| answer.status.is_success())).await.map_err(unstorable)?;
+        if let Some(next) = answer.text("refresh_token").filter(|_| answer.status.is_success()) {
+            *refresh_token = next.into();
+        }
         access_token(url, &answer)
     }
 
@@ -144,7 +180,7 @@ impl Minting {
         let answer = answered(&url, self.vault.outside.call(&url, &self.way, (head, body)).await)?;
         let end = answer.text("expires_at").and_then(|time| humantime::parse_rfc3339(time).ok());
         let life = end.and_then(|end| end.duration_since(UNIX_EPOCH).ok()).map(|end| end.as_secs() as i64 - now);
-        Ok(Token(token_in(&url, &answer, "token")?, life.filter(|life| *life > 0)))
+        Ok(Token::new(token_in(&url, &answer, "token")?, life.filter(|life| *life > 0)))
     }
 
     async fn google(&self, form: &Gcp) -> Result<Token, Fault> {
@@ -185,7 +221,7 @@ fn answered(url: &Url, answer: Result<Answer, String>) -> Result<Answer, Fault> 
 }
 
 fn access_token(url: &Url, answer: &Answer) -> Result<Token, Fault> {
-    Ok(Token(token_in(url, answer, "access_token")?, answer.seconds("expires_in")))
+    Ok(Token::new(token_in(url, answer, "access_token")?, answer.seconds("expires_in")))
 }
 
 fn token_in(url: &Url, answer: &Answer, field: &str) -> Result<String, Fault> {

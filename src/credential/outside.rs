@@ -18,7 +18,7 @@ use crate::settings::Settings;
 
 const LONGEST_ANSWER: usize = 2 << 20;
 /// Longer than a request waits, because an answer that is given up on may hold a rotated refresh token.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Outside {
     pub home: PathBuf,

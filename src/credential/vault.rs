@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use dashmap::DashMap;
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use crate::config::Span;
 use crate::home::Home;
 use crate::net::Dialer;
 use crate::policy::{Additions, Policy, Source, Variable};
-use crate::store::Store;
+use crate::store::{Overtaken, Store, Topic};
 
 const RESTORABLE_FOR: Span = Span::seconds(30 * 86_400);
 
@@ -66,6 +66,16 @@ fn unseal(store: &Store, name: &str, sealed: &str, described: &str) -> Result<(V
     Ok((Value::from_text(&store.unseal(&purpose(name), sealed)?, is_bundle)?, details))
 }
 
+type Row = (String, String, String, Option<String>, i64, i64);
+
+fn from_row(
+    store: &Store,
+    (name, sealed, described, generated_by, version, updated_at): Row,
+) -> Result<(String, Arc<Secret>)> {
+    let (value, details) = unseal(store, &name, &sealed, &described)?;
+    Ok((name, Secret::new(value, Details { generated_by, ..details }, version, updated_at)))
+}
+
 impl Vault {
     pub async fn load(
         store: Arc<Store>,
@@ -74,11 +84,8 @@ impl Vault {
         reads_environment: bool,
     ) -> Result<Arc<Self>> {
         let query = sqlx::query_as("SELECT name, sealed, details, generated_by, version, updated_at FROM secrets");
-        let rows: Vec<(String, String, String, Option<String>, i64, i64)> = query.fetch_all(&store.db).await?;
-        let secrets = rows.into_iter().map(|(name, sealed, described, generated_by, version, updated_at)| {
-            let (value, details) = unseal(&store, &name, &sealed, &described)?;
-            Ok((name, Secret::new(value, Details { generated_by, ..details }, version, updated_at)))
-        });
+        let rows: Vec<Row> = query.fetch_all(&store.db).await?;
+        let secrets = rows.into_iter().map(|row| from_row(&store, row));
         let texts =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let set = texts.filter(|(_, value)| reads_environment && !value.trim().is_empty());
@@ -93,6 +100,23 @@ impl Vault {
         }))
     }
 
+    pub async fn reload(&self, name: &str) -> Result<()> {
+        let query = sqlx::query_as(
+            "SELECT name, sealed, details, generated_by, version, updated_at FROM secrets WHERE name = $1",
+        );
+        let row = query.bind(name).fetch_optional(&self.store.db).await?;
+        match row.map(|row| from_row(&self.store, row)).transpose()? {
+            // It keeps the tokens that were made from it.
+            Some((_, stored))
+                if self
+                    .get(name)
+                    .is_some_and(|known| known.version == stored.version && known.value == stored.value) => {}
+            Some((name, stored)) => drop(self.secrets.insert(name, stored)),
+            None => drop(self.secrets.remove(name)),
+        }
+        Ok(())
+    }
+
     pub(super) fn variable(&self, name: &Variable, given: Option<&Given>) -> Option<Arc<Secret>> {
         given.and_then(|given| given.get(&Additions::secret_name(name))).or_else(|| self.environment.get(&name.0))
     }
@@ -101,7 +125,7 @@ impl Vault {
     pub async fn up_to_date(&self, secret: &Secret) -> Result<Value> {
         let Some(first) = secret.variable(REFRESH_TOKEN) else { return Ok(secret.value.clone()) };
         let (mut variables, latest) = (secret.value.bundle(), self.grants.latest(first).await?);
-        variables.extend((*latest != first).then(|| (REFRESH_TOKEN.into(), latest.as_str().into())));
+        variables.extend((latest != first).then(|| (REFRESH_TOKEN.into(), latest.as_str().into())));
         Ok(Value::Bundle(variables))
     }
 
@@ -155,12 +179,15 @@ impl Turn<'_> {
     /// All of them or none.
     pub async fn set_all(&self, secrets: Vec<(String, Value, Details)>) -> Result<()> {
         let (store, now, mut written) = (&self.vault.store, clock::now(), Vec::new());
-        let mut transaction = store.db.begin().await?;
+        let mut writing = store.write().await?;
         for (name, value, details) in secrets {
             // A version is not used again after a removal, or a stale If-Match would pass.
             let removed = sqlx::query_scalar("SELECT version FROM removed_secrets WHERE name = $1").bind(&name);
-            let removed: Option<i64> = removed.fetch_optional(&mut *transaction).await?;
-            let version = self.vault.get(&name).map(|old| old.version).max(removed).unwrap_or(0) + 1;
+            let removed: Option<i64> = removed.fetch_optional(writing.db()).await?;
+            let stored = sqlx::query_scalar("SELECT version FROM secrets WHERE name = $1").bind(&name);
+            let stored: Option<i64> = stored.fetch_optional(writing.db()).await?;
+            ensure!(stored == self.vault.get(&name).map(|old| old.version), Overtaken);
+            let version = stored.max(removed).unwrap_or(0) + 1;
             sqlx::query(
                 "INSERT INTO secrets (name, sealed, version, updated_at, generated_by, details) VALUES ($1, $2, $3, $4, $5, $6) \
                  ON CONFLICT (name) DO UPDATE SET sealed = $2, version = $3, updated_at = $4, generated_by = $5, details = $6",
@@ -171,22 +198,24 @@ impl Turn<'_> {
             .bind(now)
             .bind(details.generated_by.clone())
             .bind(serde_json::to_string(&Described { is_bundle: value.is_bundle(), details: details.clone() })?)
-            .execute(&mut *transaction)
+            .execute(writing.db())
             .await?;
+            writing.tell(Topic::Secret, &name).await?;
             written.push((name, Secret::new(value, details, version, now)));
         }
-        transaction.commit().await?;
+        let _hold = writing.commit().await?;
         written.into_iter().for_each(|(name, secret)| drop(self.vault.secrets.insert(name, secret)));
         Ok(())
     }
 
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let mut transaction = self.vault.store.db.begin().await?;
-        sqlx::query("DELETE FROM removed_secrets WHERE name = $1").bind(name).execute(&mut *transaction).await?;
+        let mut writing = self.vault.store.write().await?;
+        sqlx::query("DELETE FROM removed_secrets WHERE name = $1").bind(name).execute(writing.db()).await?;
         let keep = "INSERT INTO removed_secrets SELECT name, sealed, version, details, $2 FROM secrets WHERE name = $1";
-        sqlx::query(keep).bind(name).bind(clock::now()).execute(&mut *transaction).await?;
-        sqlx::query("DELETE FROM secrets WHERE name = $1").bind(name).execute(&mut *transaction).await?;
-        transaction.commit().await?;
+        sqlx::query(keep).bind(name).bind(clock::now()).execute(writing.db()).await?;
+        sqlx::query("DELETE FROM secrets WHERE name = $1").bind(name).execute(writing.db()).await?;
+        writing.tell(Topic::Secret, name).await?;
+        let _hold = writing.commit().await?;
         self.vault.secrets.remove(name);
         Ok(())
     }

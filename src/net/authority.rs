@@ -63,10 +63,11 @@ pub struct Authority {
 }
 
 impl Authority {
-    pub fn new(stored: &StoredAuthority) -> Result<Self> {
+    /// The `next` one is published with it, and signs nothing yet.
+    pub fn new(stored: &StoredAuthority, next: Option<&StoredAuthority>) -> Result<Self> {
         let issuer = Issuer::from_ca_cert_pem(&stored.certificate, KeyPair::from_pem(&stored.key)?)?;
         Ok(Self {
-            pem: stored.certificate.clone(),
+            pem: [stored].into_iter().chain(next).map(|own| &*own.certificate).collect(),
             issuer,
             leaf_key: OnceLock::new(),
             leaves: Cache::new(CACHED_LEAVES),
@@ -145,7 +146,7 @@ mod tests {
     use crate::net::Scheme;
 
     fn authority() -> Authority {
-        Authority::new(&StoredAuthority::generate().unwrap()).unwrap()
+        Authority::new(&StoredAuthority::generate().unwrap(), None).unwrap()
     }
 
     #[test]

@@ -116,7 +116,7 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 pub fn bundle(roots: &[CertificateDer], ca_pem: &str) -> String {
     // After `eval "$(keyward env)"` the system's roots are an earlier bundle.
-    roots.iter().map(|root| to_pem(root)).filter(|root| root != ca_pem).collect::<String>() + ca_pem
+    roots.iter().map(|root| to_pem(root)).filter(|root| !ca_pem.contains(root)).collect::<String>() + ca_pem
 }
 
 pub fn to_pem(certificate: &[u8]) -> String {

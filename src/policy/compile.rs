@@ -104,7 +104,7 @@ impl Policy {
     }
 }
 
-fn version(files: &[SourceFile]) -> String {
+pub fn version(files: &[SourceFile]) -> String {
     let mut digest = Fingerprint::default();
     files.iter().fold(&mut digest, |digest, file| digest.field(&file.name).field(&file.text));
     digest.finish().chars().take(12).collect()

@@ -28,10 +28,18 @@ pub enum EditError<E> {
     Unwritable(anyhow::Error),
 }
 
+pub struct Edited {
+    files: Vec<SourceFile>,
+    rewritten: Vec<Rewritten>,
+    pub after: Arc<Policy>,
+}
+
 pub struct LivePolicy {
     home: PathBuf,
     limit: Size,
     current: ArcSwap<Policy>,
+    /// Otherwise the documents are in a shared store, and it is told of each change.
+    follows_files: bool,
     attempt: Mutex<Attempt>,
 }
 
@@ -56,7 +64,29 @@ impl LivePolicy {
     pub fn load(home: &Path, limit: Size) -> Result<Self, Problem> {
         let listing = list(home);
         let current = ArcSwap::from_pointee(Policy::compile(&read(home, &listing, limit)?)?);
-        Ok(Self { home: home.into(), limit, current, attempt: Mutex::new(Attempt { listing, error: None }) })
+        Ok(Self {
+            home: home.into(),
+            limit,
+            current,
+            follows_files: true,
+            attempt: Mutex::new(Attempt { listing, error: None }),
+        })
+    }
+
+    pub fn of_documents(files: &[SourceFile], limit: Size) -> Result<Self, Problem> {
+        let (current, attempt) =
+            (ArcSwap::from_pointee(Policy::compile(files)?), Attempt { listing: Ok(Vec::new()), error: None });
+        Ok(Self { home: PathBuf::new(), limit, current, follows_files: false, attempt: Mutex::new(attempt) })
+    }
+
+    /// The home's files, whether or not they load.
+    pub fn files(home: &Path, limit: Size) -> Result<Vec<SourceFile>, Problem> {
+        read(home, &list(home), limit)
+    }
+
+    /// Puts a shared store's policy in force, or notes why it cannot be.
+    pub fn replace(&self, compiled: Result<Arc<Policy>, Problem>) {
+        self.settle(&mut self.attempt.lock(), compiled);
     }
 
     pub fn current(&self) -> Guard<Arc<Policy>> {
@@ -78,7 +108,7 @@ impl LivePolicy {
 
     /// Whether the files have changed since the latest try at loading them.
     pub fn is_behind(&self) -> bool {
-        self.attempt.try_lock().is_none_or(|attempt| attempt.listing != list(&self.home))
+        self.follows_files && self.attempt.try_lock().is_none_or(|attempt| attempt.listing != list(&self.home))
     }
 
     /// Blocks while it loads a change, if there is one and it is complete.
@@ -105,20 +135,9 @@ impl LivePolicy {
                 ));
             }
             let changes = plan(&before).map_err(EditError::Refused)?;
-            let rewritten = before.rewrite(&changes).map_err(|why| EditError::Invalid(format!("{why}.")))?;
-            let (Some(Change::Table(section, id, _)), false) = (changes.first(), rewritten.is_empty()) else {
+            let Some(Edited { files, rewritten, after }) = self.edited(&before, &changes)? else {
                 return Ok((before.clone(), before));
             };
-            let kept = before.files.iter().filter(|file| rewritten.iter().all(|new| new.name != file.name));
-            let kept = kept.map(|file| SourceFile::new(&file.name, file.text()));
-            let mut files: Vec<_> =
-                kept.chain(rewritten.iter().map(|new| SourceFile::new(&new.name, &new.after))).collect();
-            files.sort_by(|a, b| a.name.cmp(&b.name));
-            if files.iter().map(|file| file.text.len()).sum::<usize>() > self.limit.0 {
-                return Err(EditError::Invalid(format!("The policy would be over {} (`limits.policy`).", self.limit)));
-            }
-            let after = Policy::compile_after(Some(&before), &files).map(Arc::new);
-            let after = after.map_err(|problem| EditError::Invalid(explain(&problem, &files, (*section, id))))?;
             if attempt.listing == list(&self.home)
                 && write_together(&self.home, &rewritten).map_err(EditError::Unwritable)?
             {
@@ -133,6 +152,24 @@ impl LivePolicy {
             }
         }
         Err(EditError::Conflict("The policy files keep changing; try again.".into()))
+    }
+
+    /// `None` if the changes change nothing. It writes nothing.
+    pub fn edited<E>(&self, before: &Policy, changes: &[Change]) -> Result<Option<Edited>, EditError<E>> {
+        let rewritten = before.rewrite(changes).map_err(|why| EditError::Invalid(format!("{why}.")))?;
+        let (Some(Change::Table(section, id, _)), false) = (changes.first(), rewritten.is_empty()) else {
+            return Ok(None);
+        };
+        let kept = before.documents().filter(|file| rewritten.iter().all(|new| new.name != file.name));
+        let mut files: Vec<_> =
+            kept.chain(rewritten.iter().map(|new| SourceFile::new(&new.name, &new.after))).collect();
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        if files.iter().map(|file| file.text.len()).sum::<usize>() > self.limit.0 {
+            return Err(EditError::Invalid(format!("The policy would be over {} (`limits.policy`).", self.limit)));
+        }
+        let after = Policy::compile_after(Some(before), &files).map(Arc::new);
+        let after = after.map_err(|problem| EditError::Invalid(explain(&problem, &files, (*section, id))))?;
+        Ok(Some(Edited { files, rewritten, after }))
     }
 
     /// Completes an edit of several files that a crash cut short. The caller must have the home's lock.
@@ -155,10 +192,17 @@ impl LivePolicy {
             return;
         }
         attempt.listing = if files.is_ok() { listing.clone() } else { Err(String::new()) };
-        match files.and_then(|files| Policy::compile_after(Some(&self.current()), &files)) {
+        self.settle(
+            &mut attempt,
+            files.and_then(|files| Policy::compile_after(Some(&self.current()), &files).map(Arc::new)),
+        );
+    }
+
+    fn settle(&self, attempt: &mut Attempt, compiled: Result<Arc<Policy>, Problem>) {
+        match compiled {
             Ok(policy) => {
                 tracing::info!("policy {} is in force", policy.version);
-                self.current.store(policy.into());
+                self.current.store(policy);
                 attempt.error = None;
             }
             Err(problem) => {
@@ -189,13 +233,21 @@ fn write_together(home: &Path, files: &[Rewritten]) -> anyhow::Result<bool> {
     failure.map_or(Ok(true), |(_, outcome)| outcome)
 }
 
+/// Whether a file of this name, from the home on, is read as policy.
+pub fn is_document(name: &str) -> bool {
+    let file = name.strip_prefix(FOLDER).and_then(|rest| rest.strip_prefix('/'));
+    file.is_some_and(|file| {
+        !file.starts_with('.') && !file.contains(['/', '\0']) && file.to_lowercase().ends_with(".toml")
+    })
+}
+
 /// The `.toml` files in order of name, less hidden ones such as editors' lock files.
 fn list(home: &Path) -> Listing {
     let mut stamps = Vec::new();
     for entry in fs::read_dir(home.join(FOLDER)).map_err(|error| error.to_string())? {
         let path = entry.map_err(|error| error.to_string())?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if name.starts_with('.') || !name.to_lowercase().ends_with(".toml") {
+        if !is_document(&format!("{FOLDER}/{name}")) {
             continue;
         }
         let file = fs::metadata(&path).map_err(|error| format!("{name}: {error}"))?;

@@ -206,6 +206,7 @@ async fn intercept(link: &Arc<Link>, mut io: Peekable, lease: Arc<Lease>, origin
     }
     let config = app
         .authority
+        .load()
         .server_config(&origin)
         .inspect_err(|error| tracing::error!("cannot mint a certificate: {error:#}"));
     let Secured { io, h2, server_name } = handshake(link, io, config.ok()?).await?;

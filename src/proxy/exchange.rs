@@ -28,7 +28,7 @@ use crate::clock;
 use crate::events::Events;
 use crate::lease::{Refused, Terms};
 use crate::policy::{Action, FormFields, Placed, Reason};
-use crate::refusal::{About, Refusal};
+use crate::refusal::{About, Code, Refusal};
 
 pub struct Exchange {
     pub link: Arc<Link>,
@@ -168,8 +168,8 @@ impl Exchange {
         let sent = &self.head.headers;
         let has_body =
             sent.contains_key(TRANSFER_ENCODING) || sent.get(CONTENT_LENGTH).is_some_and(|length| length != "0");
-        if has_body && self.head.version != Version::HTTP_2 {
-            // The rest of the body may still be on its way.
+        if (has_body || refusal.code() == Code::Unavailable) && self.head.version != Version::HTTP_2 {
+            // The rest of the body may still be on its way; or the retry should get to another node.
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response

@@ -49,6 +49,14 @@ pub fn identify(exchange: &Exchange) -> Result<&Caller, Refusal> {
     Ok(caller)
 }
 
+/// Whether its token could be that of a lease which another node has only just made or renewed.
+pub fn may_be_new(exchange: &Exchange) -> bool {
+    exchange.app().store.is_shared()
+        && exchange.caller.get().is_none()
+        && !exchange.notes.lock().unrecorded
+        && exchange.head.headers.contains_key(PROXY_AUTHORIZATION)
+}
+
 fn find_lease(exchange: &Exchange) -> Result<Arc<Lease>, Refusal> {
     let link = &exchange.link;
     match (link.tunnel.get(), &link.entrance) {

@@ -8,7 +8,7 @@ use http::{Method, Response};
 use hyper::body::Incoming;
 
 use super::exchange::Exchange;
-use super::identify::{Caller, identify};
+use super::identify::{self, Caller, identify};
 use super::reply::Reply;
 use super::target::Target;
 use super::upload::Content;
@@ -27,12 +27,18 @@ pub async fn handle(exchange: Arc<Exchange>, body: Incoming) -> Response<Reply> 
 }
 
 async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Reply>, Refusal> {
-    let caller = identify(exchange)?;
+    let caller = match identify(exchange) {
+        Err(_) if identify::may_be_new(exchange) && Box::pin(exchange.app().store.catch_up()).await.is_ok() => {
+            identify(exchange)
+        }
+        caller => caller,
+    }?;
     let target = Target::parse(exchange)?;
     if exchange.head.method == Method::CONNECT {
         return tunnel::open(exchange, caller, target, &body).await;
     }
     exchange.link.worker.audit.check_writable()?;
+    exchange.app().check_serving(exchange.time)?;
     if target.origin.host() == internal::HOST {
         return Box::pin(internal::serve(exchange, caller, target, body)).await;
     }
@@ -150,6 +156,7 @@ fn decide(
 pub fn reconsider(exchange: &Exchange) -> Result<(), Refusal> {
     let Some((caller, target)) = exchange.caller.get().zip(exchange.target.get()) else { return Ok(()) };
     caller.lease().check_live(clock::now())?;
+    exchange.app().store.check_recent(clock::now())?;
     let policy = exchange.app().policy.current();
     let mut notes = exchange.notes.lock();
     exchange.app().suspensions.check(&policy, &caller.lease().terms.agent, notes.subject.as_deref())?;

@@ -53,7 +53,9 @@ pub async fn open(
             .filter(|_| exchange.app().suspensions.check(&policy, agent, None).is_ok());
         (permit, policy.version.clone())
     };
-    let origin = match permit.filter(|_| exchange.link.worker.audit.check_writable().is_ok()) {
+    let origin = match permit.filter(|_| {
+        exchange.link.worker.audit.check_writable().and(exchange.app().check_serving(exchange.time)).is_ok()
+    }) {
         Some(permit) => Box::pin(dial(exchange, permit, version)).await,
         None => {
             // Each request inside gets a record of its own.

@@ -143,7 +143,11 @@ fn row(record: &Fields, offset: u64) -> Markup {
 }
 
 pub async fn record(State(app): State<Arc<App>>, Id(offset): Id<u64>) -> View {
-    let line = audit::line_at(&app.home.state(audit::FILE), offset).unwrap_or_default();
+    let log = app.audit_log();
+    let line = tokio::task::spawn_blocking(move || log.line_before(offset))
+        .await
+        .map_err(anyhow::Error::from)??
+        .unwrap_or_default();
     let record: Fields =
         serde_json::from_str(&line).map_err(|_| ApiError::not_found("That record is no longer in the log."))?;
     let past = serde_json::from_str::<Past>(&line).ok().filter(|past| past.decision != Action::Allow);

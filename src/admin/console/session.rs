@@ -26,7 +26,8 @@ const HEADER: &str = "x-keyward-console";
 
 /// Two servers on one host would share a cookie of one name.
 fn cookie_name(app: &App) -> String {
-    format!("keyward_{}", app.settings.admin.listen.0.port())
+    let admin = &app.settings.admin;
+    format!("keyward_{}", admin.advertise.as_ref().map_or(admin.listen.0.port(), |url| url.origin.port))
 }
 
 fn set_cookie(app: &App, value: &str, seconds: u64) -> [(http::HeaderName, String); 1] {
@@ -117,7 +118,7 @@ pub async fn begin(
     let known = token_hash.and_then(|hash| Some((hash, app.tokens.find(&hash)?)));
     let (token_hash, holder) = known.ok_or_else(|| ApiError::unauthorized(complaint))?;
     if !ROLES.contains(&holder.role) {
-        return Err(ApiError::forbidden("A relay's token is for a program, and does not open the console."));
+        return Err(ApiError::forbidden("That token is for a program, and does not open the console."));
     }
     let Session { cookie, key } = app.passes.new_session(&token_hash).await?;
     Ok((set_cookie(&app, &cookie, SESSION_LIFE.0.as_secs()), Json(json!({ "key": key }))))

@@ -10,9 +10,10 @@ use aho_corasick::AhoCorasick;
 use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
 
+use crate::app::documents;
 use crate::cli::{Context, check};
 use crate::credential::Vault;
-use crate::policy::Subject;
+use crate::policy::{Policy, Subject};
 use crate::scrub::SHORTEST_SCRUBBED;
 use crate::settings::Settings;
 use crate::store::Store;
@@ -68,8 +69,13 @@ pub async fn run(context: &Context, folder: &Path) -> Result<()> {
 /// Each value under its name, with either kind of line end.
 async fn sought(context: &Context) -> Result<Vec<(String, Vec<u8>)>> {
     let home = context.home()?;
-    let policy = check::load(&home, &Settings::load(home.root())?)?;
-    let vault = Vault::load(Arc::new(Store::open(&home).await?), &home, None, true).await?;
+    let settings = Settings::load(home.root())?;
+    let store = Arc::new(Store::open(&home, &settings.store).await?);
+    let policy = match store.is_shared() {
+        true => Policy::compile(&documents::read(&store.db).await?)?.into(),
+        false => check::load(&home, &settings)?,
+    };
+    let vault = Vault::load(store, &home, None, true).await?;
     let (mut secrets, mut unread) = (vault.list(), Vec::new());
     let is_sourced = |subject: &&Arc<Subject>| subject.source.is_some() && subject.connection.is_none();
     for subject in policy.subjects().into_iter().filter(is_sourced) {
