@@ -1,6 +1,7 @@
 //! Reading the TOML files that owners write, and pointing at what is wrong in them.
 
 mod dotenv;
+mod name;
 mod values;
 
 use std::ops::Range;
@@ -11,6 +12,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use serde::de::DeserializeOwned;
 
 pub use dotenv::{Assignment, DotEnv};
+pub use name::Name;
 pub use values::{List, Size, Span, Spanned, Text, TextVisitor};
 pub(crate) use values::{from_text, written_as};
 

@@ -7,6 +7,7 @@ mod hosts;
 mod origin;
 mod parent;
 mod pool;
+mod settings;
 mod socket;
 pub mod tls;
 mod windows;
@@ -18,6 +19,7 @@ pub use hosts::{HostIndex, HostPattern};
 pub use origin::{Origin, Scheme, Url};
 pub use parent::{NoProxy, ProxyUrl};
 pub use pool::{Failure, Pool, Pooled};
+pub use settings::{Tls, Upstream};
 pub use socket::{Acceptor, Io, Socket, Stream};
 pub use windows::Window;
 

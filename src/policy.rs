@@ -42,7 +42,7 @@ pub use auth::{AWS_KEYS, Auth, SigV4, Slot};
 pub use catalog::Card;
 pub use compile::version as version_of;
 pub use decide::{Attach, Denial, Facts, Pending, Permit, Reason, ReasonKind, Step, Verdict};
-pub use document::{Delivery, Document, Guard, Name, Section, Variable};
+pub use document::{Delivery, Document, Guard, Section, Variable};
 pub use edit::Change;
 pub use gate::{Email, Gate, GateScope};
 pub use limit::{Limit, Per};
@@ -65,7 +65,7 @@ pub use trial::{FAILED_TEST, Sample};
 pub use vars::{VarValue, Vars};
 
 use self::catalog::BUILT_IN;
-use crate::config::SourceFile;
+use crate::config::{Name, SourceFile};
 use crate::net::HostPattern;
 
 /// The hosts that one agent has kept of each subject's list.

@@ -5,14 +5,14 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
-use indexmap::IndexMap;
+use rustls::pki_types::CertificateDer;
 use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use crate::config::{List, Problem, Size, SourceFile, Span, Text};
-use crate::net::{AddrRange, HostPattern, NoProxy, ProxyUrl, Url, tls};
-use crate::policy::{Name, Policy};
+use crate::config::{List, Name, Problem, Size, SourceFile, Span, Text};
+use crate::net::{AddrRange, Dialer, ProxyUrl, Tls, Upstream, Url, tls};
+use crate::policy::Policy;
 
 pub const FILE: &str = "keyward.toml";
 
@@ -36,6 +36,11 @@ impl Settings {
             return Ok(Self::default());
         }
         SourceFile::read(home, FILE)?.parse()
+    }
+
+    /// `own` are the addresses that this process listens on.
+    pub fn dialer(&self, roots: &[CertificateDer<'static>], own: Vec<SocketAddr>) -> anyhow::Result<Dialer> {
+        Dialer::new(&self.upstream, self.limits.connect_timeout.0, roots, own)
     }
 
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
@@ -119,23 +124,6 @@ impl Admin {
 /// An address at which this machine reaches a listener.
 pub fn reachable(listener: SocketAddr) -> SocketAddr {
     if listener.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, listener.port()).into() } else { listener }
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub cert: PathBuf,
-    pub key: PathBuf,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Upstream {
-    pub ca_files: List<PathBuf, true>,
-    pub resolve: IndexMap<HostPattern, List<Text<SocketAddr>>>,
-    pub allow_private: List<AddrRange, true>,
-    pub proxy: Option<ProxyUrl>,
-    pub no_proxy: List<NoProxy, true>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

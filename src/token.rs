@@ -10,8 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
+use crate::config::Name;
 use crate::crypto::{Digest, new_id, new_token, sha256};
-use crate::policy::{Email, Name};
+use crate::policy::Email;
 use crate::store::{Store, Topic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, JsonSchema)]

@@ -14,7 +14,8 @@ use super::error::{ApiError, Id, Params, Sent};
 use super::tables::{edit, edit_all, shown};
 use super::{Answer, ok};
 use crate::app::App;
-use crate::policy::{Fields, Level, Mode, Name, Policy, Reach, Scope, Section, Switch, with};
+use crate::config::Name;
+use crate::policy::{Fields, Level, Mode, Policy, Reach, Scope, Section, Switch, with};
 use crate::text::excerpt;
 
 fn find<'p>(actor: &Actor, policy: &'p Policy, scope: &Scope) -> Option<&'p Level> {

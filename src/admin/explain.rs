@@ -15,9 +15,9 @@ use super::Answer;
 use super::auth::Actor;
 use super::error::{ApiError, Sent};
 use crate::app::App;
-use crate::config::{List, Text};
+use crate::config::{List, Name, Text};
 use crate::net::Url;
-use crate::policy::{Action, MethodName, Name, Reach, Sample, Scope, Step, Verdict};
+use crate::policy::{Action, MethodName, Reach, Sample, Scope, Step, Verdict};
 use crate::refusal::Code;
 
 #[derive(Deserialize, JsonSchema)]

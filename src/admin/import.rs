@@ -14,8 +14,9 @@ use super::auth::Actor;
 use super::error::{ApiError, Sent};
 use super::secrets::{check_name, check_storable, check_value, disown};
 use crate::app::App;
+use crate::config::Name;
 use crate::credential::{Details, Value};
-use crate::policy::{Name, Policy, placeholder};
+use crate::policy::{Policy, placeholder};
 
 /// A file of 1 MiB, with room for JSON's escapes and names.
 pub const LARGEST: usize = 8 << 20;

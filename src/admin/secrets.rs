@@ -19,8 +19,9 @@ use super::subjects::{Found, Kind};
 use super::tables::edit;
 use super::{Answer, ok};
 use crate::app::App;
+use crate::config::Name;
 use crate::credential::{Details, Secret, Turn, Value};
-use crate::policy::{Name, Policy, Scope, Section, with};
+use crate::policy::{Policy, Scope, Section, with};
 
 const LONGEST_DESCRIPTION: usize = 1000;
 

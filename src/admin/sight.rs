@@ -2,7 +2,8 @@
 
 use super::auth::Actor;
 use crate::approval::Question;
-use crate::policy::{Level, Name, Policy, Resource, Scope, Subject};
+use crate::config::Name;
+use crate::policy::{Level, Policy, Resource, Scope, Subject};
 use crate::token::Role;
 
 impl Actor {

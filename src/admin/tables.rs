@@ -11,7 +11,8 @@ use super::auth::Actor;
 use super::error::{ApiError, Id, Sent};
 use super::{Answer, access, ok};
 use crate::app::{App, documents};
-use crate::policy::{Address, Change, EditError, Fields, Name, Policy, Scope, Section, with};
+use crate::config::Name;
+use crate::policy::{Address, Change, EditError, Fields, Policy, Scope, Section, with};
 
 /// Makes the changes that `plan` gives. It starts from the files as they are now, so it keeps a hand edit; `plan` runs
 /// again if another comes meanwhile. Gives the policy before and after.

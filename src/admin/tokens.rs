@@ -11,7 +11,8 @@ use super::auth::Actor;
 use super::error::{ApiError, Id, Sent};
 use super::{Answer, ok};
 use crate::app::App;
-use crate::policy::{Email, Name, Scope};
+use crate::config::Name;
+use crate::policy::{Email, Scope};
 use crate::token::{Holder, Role};
 
 #[derive(Deserialize, JsonSchema)]

@@ -167,7 +167,7 @@ async fn json(response: Response<Body>) -> Result<Value> {
 pub fn dialer_for(server: &Origin) -> Result<Arc<Dialer>> {
     let roots =
         if server.scheme == Scheme::Https { rustls_native_certs::load_native_certs().certs } else { Vec::new() };
-    Dialer::new(&Settings::default(), &roots, Vec::new()).map(Arc::new)
+    Settings::default().dialer(&roots, Vec::new()).map(Arc::new)
 }
 
 /// `collection/id`, with the id as data.

@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 use super::Context;
 use super::client::{Client, item, items, text};
 use crate::admin::Format;
+use crate::config::Name;
 use crate::net::HostPattern;
-use crate::policy::{Name, Scope};
+use crate::policy::Scope;
 
 /// No admin request can hold more than this, however its limit is set.
 const MOST_READ: u64 = 64 << 20;

@@ -22,7 +22,7 @@ use crate::approval::webhook::Courier;
 use crate::audit::{Audit, Shipper};
 use crate::crypto::new_token;
 use crate::home::{Running, Visit};
-use crate::net::{Acceptor, Dialer, tls};
+use crate::net::{Acceptor, tls};
 use crate::pass::LINK_LIFE;
 use crate::proxy::Proxy;
 use crate::settings::{AuditOutput, Settings, reachable};
@@ -89,7 +89,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
 
     let roots = tls::trusted_roots(home.root(), &settings.upstream)?;
     let own = [&[running.proxy, running.admin, running.local, running.local_proxy][..], &running.listeners].concat();
-    let dialer = Arc::new(Dialer::new(&settings, &roots, own)?);
+    let dialer = Arc::new(settings.dialer(&roots, own)?);
     let app = App::open(home, lock, settings, Some(dialer.clone()), temporary).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;

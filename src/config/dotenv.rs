@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::policy::Name;
+use super::Name;
 
 pub struct DotEnv<'a> {
     text: &'a str,

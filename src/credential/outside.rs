@@ -113,7 +113,7 @@ impl Outside {
     async fn dialer(&self) -> anyhow::Result<&Arc<Dialer>> {
         let make = async || {
             let settings = Settings::load(&self.home)?;
-            Dialer::new(&settings, &tls::trusted_roots(&self.home, &settings.upstream)?, Vec::new()).map(Arc::new)
+            settings.dialer(&tls::trusted_roots(&self.home, &settings.upstream)?, Vec::new()).map(Arc::new)
         };
         self.dialer.get_or_try_init(make).await
     }

@@ -13,9 +13,9 @@ use zeroize::Zeroizing;
 
 use super::kept::Kept;
 use super::{Fault, rsa, sigv4, ssh};
-use crate::config::DotEnv;
+use crate::config::{DotEnv, Name};
 use crate::net::tls::ClientCertificate;
-use crate::policy::{Format, Minter, Name, Subject, placeholder};
+use crate::policy::{Format, Minter, Subject, placeholder};
 use crate::scrub::Scrubber;
 
 const CACHED_SCRUBBERS: usize = 16;

@@ -21,9 +21,8 @@ use tokio_rustls::TlsConnector;
 
 use super::guard::{Blocked, Guard, VettedAddr};
 use super::tls::ClientCertificate;
-use super::{AddrRange, HostIndex, Io, NoProxy, Origin, ProxyUrl, Scheme, Socket, tls};
+use super::{AddrRange, HostIndex, Io, NoProxy, Origin, ProxyUrl, Scheme, Socket, Upstream, tls};
 use crate::refusal::{Code, Refusal};
-use crate::settings::Settings;
 
 /// How long an address has to itself before the next one joins the race (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -55,8 +54,12 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(settings: &Settings, roots: &[CertificateDer<'static>], own: Vec<SocketAddr>) -> anyhow::Result<Self> {
-        let upstream = &settings.upstream;
+    pub fn new(
+        upstream: &Upstream,
+        timeout: Duration,
+        roots: &[CertificateDer<'static>],
+        own: Vec<SocketAddr>,
+    ) -> anyhow::Result<Self> {
         let mut resolve = HostIndex::<Vec<_>>::default();
         for (name, addresses) in &upstream.resolve {
             resolve.entry(Some(name)).push((name.service().1, addresses.iter().map(|address| address.0).collect()));
@@ -71,7 +74,7 @@ impl Dialer {
             no_proxy: upstream.no_proxy.to_vec(),
             any_version,
             http1_only: http1_only.into(),
-            timeout: settings.limits.connect_timeout.0,
+            timeout,
         })
     }
 

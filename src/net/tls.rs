@@ -13,7 +13,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::settings;
+use super::{Tls, Upstream};
 
 pub const H2: &[u8] = b"h2";
 pub const HTTP1: &[u8] = b"http/1.1";
@@ -42,11 +42,11 @@ pub static TOWARDS_AGENTS: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
 });
 
 /// The system's roots, and those of `ca_files`.
-pub fn trusted_roots(home: &Path, upstream: &settings::Upstream) -> Result<Vec<CertificateDer<'static>>> {
+pub fn trusted_roots(home: &Path, upstream: &Upstream) -> Result<Vec<CertificateDer<'static>>> {
     Ok([rustls_native_certs::load_native_certs().certs, extra_roots(home, upstream)?].concat())
 }
 
-pub fn extra_roots(home: &Path, upstream: &settings::Upstream) -> Result<Vec<CertificateDer<'static>>> {
+pub fn extra_roots(home: &Path, upstream: &Upstream) -> Result<Vec<CertificateDer<'static>>> {
     let files: Result<Vec<_>> = upstream.ca_files.iter().map(|file| read_certificates(&home.join(file))).collect();
     Ok(files.context("[upstream] ca_files")?.concat())
 }
@@ -96,7 +96,7 @@ impl std::hash::Hash for ClientCertificate {
 }
 
 /// For a listener that has a certificate of the owner's.
-pub fn listener_config(home: &Path, files: &settings::Tls) -> Result<Arc<ServerConfig>> {
+pub fn listener_config(home: &Path, files: &Tls) -> Result<Arc<ServerConfig>> {
     let chain = read_certificates(&home.join(&files.cert))?;
     let key = PrivateKeyDer::from_pem_file(home.join(&files.key))
         .with_context(|| format!("cannot read a PEM private key from {}", files.key.display()))?;

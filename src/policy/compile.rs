@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::document::{Document, Name, Table};
+use super::document::{Document, Table};
 use super::pieces::{File, Piece};
 use super::rule::{Action, Rule};
 use super::{Placed, Policy};
-use crate::config::{Problem, SourceFile, Spanned};
+use crate::config::{Name, Problem, SourceFile, Spanned};
 use crate::crypto::Fingerprint;
 use crate::net::HostPattern;
 

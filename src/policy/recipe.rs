@@ -8,8 +8,8 @@ use super::document::{self, Service};
 use super::rule::Rule;
 use super::rules::{Lists, Placed, Rules};
 use super::subject::{Route, placeholder};
-use super::{AWS_KEYS, Auth, Connection, Delivery, Minter, Name, Sources, Subject, Vars};
-use crate::config::{Problem, SourceFile, Spanned, unknown};
+use super::{AWS_KEYS, Auth, Connection, Delivery, Minter, Sources, Subject, Vars};
+use crate::config::{Name, Problem, SourceFile, Spanned, unknown};
 use crate::net::HostPattern;
 
 /// A connection keeps it, so that a lease can have the same with other vars.

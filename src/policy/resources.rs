@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::paths::{PathIndex, PathPattern};
 use super::readings::Reading;
-use super::{Name, Reach, Scope, document};
+use super::{Reach, Scope, document};
+use crate::config::Name;
 
 /// The least comes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema)]

@@ -15,8 +15,8 @@ use super::paths::PathPattern;
 use super::query::same_param;
 use super::readings::Reading;
 use super::vars::{Patterns, Vars};
-use super::{Email, Limit, Name, Per, Scope};
-use crate::config::{List, from_text, nearest};
+use super::{Email, Limit, Per, Scope};
+use crate::config::{List, Name, from_text, nearest};
 use crate::net::{HostPattern, Origin};
 
 /// The strictest comes last.

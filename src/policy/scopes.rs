@@ -8,8 +8,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::resources::Mode;
 use super::switches::Switches;
-use super::{Email, Name, Section, Subject};
-use crate::config::{from_text, unknown};
+use super::{Email, Section, Subject};
+use crate::config::{Name, from_text, unknown};
 use crate::net::HostIndex;
 
 /// The widest comes first.

@@ -6,7 +6,7 @@ use memchr::memmem::Finder;
 use serde_json_path::JsonPath;
 
 use super::auth::{Auth, Slot};
-use super::document::{Delivery, Guard, Name};
+use super::document::{Delivery, Guard};
 use super::gate::Gate;
 use super::paths::PathPattern;
 use super::recipe::{ANY_TOOL, Recipe};
@@ -14,6 +14,7 @@ use super::rules::Rules;
 use super::scopes::Scope;
 use super::vars::Patterns;
 use super::{Minter, Sources};
+use crate::config::Name;
 use crate::net::{AddrRange, HostPattern, Origin};
 
 const PLACEHOLDER_START: &str = "keyward_";

@@ -9,8 +9,8 @@ use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use super::{Fields, Name};
-use crate::config::{Spanned, written_as};
+use super::Fields;
+use crate::config::{Name, Spanned, written_as};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Switch {

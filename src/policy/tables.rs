@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
 use super::pieces::Piece;
-use super::{Fields, Name, Policy, Section, Subject};
-use crate::config::SourceFile;
+use super::{Fields, Policy, Section, Subject};
+use crate::config::{Name, SourceFile};
 
 /// One table, such as `[connections.billing]`.
 pub type Address<'a> = (Section, &'a str);

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Name, Vars};
-use crate::config::from_text;
+use super::Vars;
+use crate::config::{Name, from_text};
 
 /// `{secret}` stands for the value, and `{secret.VAR}` for a bundle's variable.
 #[derive(Clone, Debug, Default)]

@@ -13,9 +13,9 @@ use super::document::Service;
 use super::recipe::Recipe;
 use super::rule::MethodName;
 use super::{
-    Action, Denial, Facts, FormScanner, Name, Narrowed, Overlay, Policy, Reach, Scope, Section, Step, Vars, Verdict,
+    Action, Denial, Facts, FormScanner, Narrowed, Overlay, Policy, Reach, Scope, Section, Step, Vars, Verdict,
 };
-use crate::config::{Problem, Size, SourceFile, Spanned, Text};
+use crate::config::{Name, Problem, Size, SourceFile, Spanned, Text};
 use crate::inspect::{Inspection, may_be_form};
 use crate::net::Url;
 

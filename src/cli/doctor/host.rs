@@ -8,7 +8,7 @@ use super::{Findings, proxy_variable};
 use crate::cli::client::Client;
 use crate::cli::{Context, check};
 use crate::home::Home;
-use crate::net::{Acceptor, Dialer, tls};
+use crate::net::{Acceptor, tls};
 use crate::settings::Settings;
 
 pub async fn examine(context: &Context, findings: &mut Findings) -> Option<()> {
@@ -49,7 +49,7 @@ async fn upstream(home: &Home, settings: &Settings) -> Result<String> {
     ensure!(!roots.is_empty(), "no root certificate is trusted; install ca-certificates, or set `[upstream] ca_files`");
     let mut good = format!("{} root certificates", roots.len());
     if let Some(parent) = &settings.upstream.proxy {
-        let dialer = Dialer::new(settings, &roots, Vec::new())?;
+        let dialer = settings.dialer(&roots, Vec::new())?;
         dialer.open(&parent.origin).await.context("check `[upstream] proxy`")?;
         good += &format!(", and the parent proxy {parent} answers");
     }

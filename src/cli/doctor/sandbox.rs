@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::{Findings, proxy_variable};
 use crate::cli::Context;
 use crate::cli::client::{dialer_for, items, text};
-use crate::net::{Dialer, Io, Origin, ProxyUrl, Scheme, send_once, tls};
+use crate::net::{Io, Origin, ProxyUrl, Scheme, send_once, tls};
 use crate::proxy::INTERNAL_HOST;
 use crate::sandbox::{ADDS_TRUST, REPLACES_TRUST, is_credential};
 use crate::settings::Settings;
@@ -109,7 +109,7 @@ async fn trust(proxy: &ProxyUrl) -> Result<()> {
 
 async fn handshake(proxy: &ProxyUrl, roots: &Path) -> Result<()> {
     let origin = Origin::parse(Scheme::Https, INTERNAL_HOST).map_err(anyhow::Error::msg)?;
-    let dialer = Dialer::new(&Settings::default(), &tls::read_certificates(roots)?, Vec::new())?;
+    let dialer = Settings::default().dialer(&tls::read_certificates(roots)?, Vec::new())?;
     Ok(dialer.secure(&origin, tunnel(proxy, &origin).await?).await.map(drop)?)
 }
 

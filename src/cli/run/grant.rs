@@ -16,9 +16,10 @@ use tempfile::TempDir;
 use crate::admin::{Counted, Ended, Issued, Needs};
 use crate::cli::client::{Client, item};
 use crate::cli::env::{STALE_POLICY, Terms};
+use crate::config::Name;
 use crate::home::Home;
 use crate::net::{HostPattern, ProxyUrl, tls};
-use crate::policy::{Additions, Card, Name, VarValue, Variable, Vars, is_placeholder};
+use crate::policy::{Additions, Card, VarValue, Variable, Vars, is_placeholder};
 use crate::sandbox::SourcePaths;
 
 #[derive(Args)]

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::{Entries, Entry, Pieces, Result, credential_hosts, each_once, listed, merge};
-use crate::config::{Spanned, unknown};
+use crate::config::{Name, Spanned, unknown};
 use crate::policy::document::{self, Service};
 use crate::policy::recipe::{Exception, Recipe, SSH_HAS_NO_HOSTS, Shared};
 use crate::policy::subject::placeholder;
-use crate::policy::{Action, BUILT_IN, Delivery, Name, Policy, Scope, Slot, Subject};
+use crate::policy::{Action, BUILT_IN, Delivery, Policy, Scope, Slot, Subject};
 
 impl Policy {
     pub(super) fn add_subjects(&mut self, pieces: &Pieces, earlier: Option<&Self>) -> Result<()> {
