@@ -38,6 +38,8 @@ async fn every_toml_example_loads() {
     assert!(examples.len() >= 8);
     for example in examples {
         let home = Home::new("");
+        home.write("admin.pem", &PKI.cert);
+        home.write("admin.key", &PKI.key);
         home.write(if example.starts_with("# keyward.toml") { "keyward.toml" } else { "policies/main.toml" }, &example);
         home.cli(&["check"]).await.ok();
     }
@@ -112,6 +114,23 @@ async fn every_built_in_connector_passes_its_own_tests_and_is_in_the_manual() {
     assert_contains(&home.cli(&["check"]).await.ok(), &format!("Tests passed: {tests}."));
     let readme = fs::read_to_string(Path::new(ROOT).join("README.md")).unwrap();
     assert_contains(&readme, &format!("the {} services", connectors.len()));
+}
+
+#[test]
+fn every_test_that_the_security_page_names_exists() {
+    let page = fs::read_to_string(Path::new(ROOT).join("docs/security.md")).unwrap();
+    let named: Vec<_> = page.split('`').skip(1).step_by(2).filter_map(|code| code.rsplit_once("::")).collect();
+    assert!(!named.is_empty());
+    for (module, function) in named {
+        let is_in = |suite| {
+            let file = format!("{ROOT}/tests/{suite}/{}.rs", module.replace("::", "/"));
+            let source = fs::read_to_string(file).unwrap_or_default();
+            source.split_once(&format!("fn {function}(")).is_some_and(|(before, _)| {
+                before.lines().rev().take(3).any(|line| line.contains("#[test") || line.contains("#[tokio::test"))
+            })
+        };
+        assert!(is_in("e2e") || is_in("properties"), "there is no test {module}::{function}");
+    }
 }
 
 /// The `NAME.toml: |` blocks of a manifest, by name.
