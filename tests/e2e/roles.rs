@@ -7,17 +7,23 @@ use tokio::net::TcpStream;
 
 use crate::support::*;
 
-const ANYONE: &str = "nobody owner member issuer relay agent";
+const ANYONE: &str = "nobody owner member issuer relay monitor agent";
 
 const ADMITTED: &[(&str, &str)] = &[
     ("GET /healthz", ANYONE),
+    ("GET /readyz", ANYONE),
     ("GET /ca.pem", ANYONE),
     ("GET /openapi.json", ANYONE),
     ("GET /me", "agent"),
     ("POST /explain", "owner member agent"),
     ("GET /changes", "owner"),
     ("GET /audit", "owner"),
-    ("GET /status", "owner"),
+    ("GET /status", "owner monitor"),
+    ("GET /metrics", "owner monitor"),
+    ("POST /key/rotate", "owner"),
+    ("POST /ca/rotate", "owner"),
+    ("GET /policy", "owner"),
+    ("PUT /policy", "owner"),
     ("PUT /suspensions/{target}", "owner"),
     ("DELETE /suspensions/{target}", "owner"),
     ("GET /secrets", "owner member agent"),
@@ -126,6 +132,7 @@ async fn every_route_admits_its_roles_and_no_others() {
                 _ => status_with(&keyward, &line, &header).await,
             };
             let right = match (admitted.contains(role), role) {
+                (true, _) if *route == "GET /policy" => status == 409,
                 (true, _) => [200, 400, 404, 422].contains(&status),
                 (false, "nobody") => status == 401,
                 (false, _) => status == 403,
@@ -134,6 +141,15 @@ async fn every_route_admits_its_roles_and_no_others() {
         }
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[tokio::test]
+async fn on_sqlite_the_policy_is_not_replaced_through_the_api() {
+    let keyward = Home::new(&allow_all()).serve().await;
+    let replacement = json!({"version": keyward.status().await["policyVersion"], "files": {"policies/main.toml": ""}});
+
+    assert_eq!(keyward.admin("PUT /policy", replacement).await.status, 409);
+    assert_eq!(keyward.home.read("policies/main.toml"), allow_all());
 }
 
 #[tokio::test]
@@ -161,6 +177,8 @@ async fn schemathesis_finds_no_server_error_and_no_breach_of_the_schema() {
     fuzzer.env("SCHEMATHESIS_TELEMETRY", "false");
     fuzzer.args(["run", &format!("http://{}/openapi.json", keyward.server.admin), "--header", &authorization]);
     fuzzer.args(["--checks", checks, "--exclude-path", "/events", "--phases", "examples,fuzzing"]);
+    // They take no input, and would replace the keys of the server under test.
+    fuzzer.args(["--exclude-path", "/key/rotate", "--exclude-path", "/ca/rotate"]);
     fuzzer.args(["--max-examples", "10", "--seed", "7", "--suppress-health-check", "all", "--no-shrink", "--no-color"]);
     let output = tokio::time::timeout(Duration::from_secs(60), fuzzer.output()).await.unwrap().unwrap();
     let printed = [output.stdout, output.stderr].concat();
