@@ -231,9 +231,12 @@ async fn a_delete_takes_its_references_from_every_file_even_across_a_crash() {
     let before = [format!("{TREE}{OWN_LOGIN}"), format!("{more}{}", BOOK.replace("= 'org:acme'", "= 'team:research'"))];
     let names = ["policies/main.toml", "policies/more.toml"];
     keyward.home.write(names[1], &before[1]);
+    if keyward.home.database().is_some() {
+        keyward.home.cli(&["policy", "push"]).await.ok();
+    }
     keyward.admin("DELETE /teams/research", Value::Null).await.ok();
 
-    let after = names.map(|name| keyward.home.read(name));
+    let after = [keyward.document(names[0]).await, keyward.document(names[1]).await];
     for gone in ["research", "scout", "clerk", "TEAM_KEY", "gone.test"] {
         assert_lacks(&after.concat(), gone);
     }
@@ -245,13 +248,15 @@ async fn a_delete_takes_its_references_from_every_file_even_across_a_crash() {
     assert_eq!(agents[0].get_absolute("http://api.test/").await.status, 407);
     assert_eq!(statuses(&agents[2..], || get("https://other.test/")).await, [403, 200]);
 
-    // As if it had been killed between the two files.
     keyward.server.stop(Signal::KILL).await;
-    let journal = [0, 1].map(|at| json!({"name": names[at], "before": before[at], "after": after[at]}));
-    keyward.home.write("state/edit.json", json!(journal).to_string());
-    keyward.home.write(names[1], &before[1]);
+    if keyward.home.database().is_none() {
+        // As if it had been killed between the two files.
+        let journal = [0, 1].map(|at| json!({"name": names[at], "before": before[at], "after": after[at]}));
+        keyward.home.write("state/edit.json", json!(journal).to_string());
+        keyward.home.write(names[1], &before[1]);
+    }
     keyward.restart().await;
-    assert_eq!(names.map(|name| keyward.home.read(name)), after);
+    assert_eq!([keyward.document(names[0]).await, keyward.document(names[1]).await], after);
     assert!(!keyward.home.path("state/edit.json").exists());
 }
 
@@ -259,7 +264,7 @@ async fn a_delete_takes_its_references_from_every_file_even_across_a_crash() {
 async fn bad_input_is_refused_with_its_place_and_changes_nothing() {
     let (_origin, keyward, _) = start(OWN_LOGIN).await;
     let state = async || {
-        let files = ["policies/main.toml", "policies/managed.toml"].map(|name| keyward.home.read(name));
+        let files = [keyward.document("policies/main.toml").await, keyward.document("policies/managed.toml").await];
         (files, keyward.status().await, sentences(&keyward).await)
     };
     let before = state().await;

@@ -115,7 +115,7 @@ async fn narrowing_binds_that_agent_alone() {
     let (origin, mut keyward) = start("100ms", "").await;
     let narrower = json!({"guard": true, "hosts": ["api.test"]});
     assert_eq!(call(&keyward.agent, "PUT /secrets/hosts/api", narrower.clone()).await.ok().json(), narrower);
-    assert_eq!(keyward.home.read("policies/main.toml"), POLICY);
+    assert_eq!(keyward.document("policies/main.toml").await, POLICY);
     keyward.crash().await;
 
     keyward.agent.get("https://other.test/").await;
@@ -134,7 +134,7 @@ async fn widening_waits_for_an_owner() {
         let pending = keyward.agent.begin(internal("PUT /secrets/hosts/api", refused));
         keyward.answer(&keyward.question().await, "deny").await.ok();
         assert_eq!(pending.reply().await.status, 403);
-        assert_eq!(keyward.home.read("policies/main.toml"), POLICY);
+        assert_eq!(keyward.document("policies/main.toml").await, POLICY);
     }
 
     let wider = json!({"guard": true, "hosts": ["api.test", "next.api.test"]});

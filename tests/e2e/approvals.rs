@@ -208,7 +208,10 @@ async fn a_question_its_body_and_its_one_yes_survive_crashes() {
         let question = keyward.ask(&keyward.agent, call()).await;
 
         keyward.crash().await;
-        assert_eq!(keyward.question().await, question);
+        let mut again = keyward.question().await;
+        // On a shared store this names the node that is asked, whose port has changed.
+        again["consoleUrl"] = question["consoleUrl"].clone();
+        assert_eq!(again, question);
         let body = keyward.admin(&format!("GET /approvals/{}/body", id(&question)), Value::Null).await.ok().body;
         assert!(body == noise(length));
         keyward.approve().await;

@@ -159,6 +159,9 @@ async fn paging_through_a_long_log_loses_and_repeats_no_record() {
     std::fs::create_dir(home.path("state")).unwrap();
     home.write("state/audit.jsonl", &log);
     let keyward = home.serve().await;
+    // A shared store gets the file in pieces.
+    let newest = async || keyward.admin("GET /audit?limit=1", Value::Null).await.json()["records"][0]["number"].clone();
+    eventually("the whole log", async || (newest().await == COUNT - 1).then_some(())).await;
 
     let newest_first = || (0..COUNT).rev();
     for limit in [1000, 337] {

@@ -8,24 +8,24 @@ mod hostile;
 mod leases;
 mod routes;
 mod secrets;
-mod sessions;
+pub mod sessions;
 mod signing_in;
 
 use self::browser::Page;
 use crate::support::*;
 
-const ONCALL: &str = "oncall@corp.example";
-const FINANCE: &str = "finance@corp.example";
-const PAGES: [&str; 6] = ["approvals", "activity", "access", "secrets", "leases", "changes"];
+pub const ONCALL: &str = "oncall@corp.example";
+pub const FINANCE: &str = "finance@corp.example";
+pub const PAGES: [&str; 6] = ["approvals", "activity", "access", "secrets", "leases", "changes"];
 
 /// For [`api`]. A GET passes, a POST asks, and the rest is refused.
-const RULES: &str = "rules = [
+pub const RULES: &str = "rules = [
     { name = 'read', methods = 'GET', action = 'allow' },
     { name = 'spend', methods = 'POST', action = 'ask', why = 'Moves money' },
 ]";
 
 /// Two orgs. The name of the second is part of the name of all that is its own.
-const ORGS: &str = "
+pub const ORGS: &str = "
 [orgs.acme]
 [teams.research]
 org = 'acme'
@@ -67,35 +67,35 @@ access = { 'org:zebra' = 'read' }
 ";
 
 /// A request that asks gets its `approval_pending` at once.
-async fn start(policy: &str) -> (Origin, Keyward) {
+pub async fn start(policy: &str) -> (Origin, Keyward) {
     start_holding(policy, "10ms").await
 }
 
-async fn start_holding(policy: &str, hold: &str) -> (Origin, Keyward) {
+pub async fn start_holding(policy: &str, hold: &str) -> (Origin, Keyward) {
     let origin = Origin::start().await;
     let home = Home::new(policy).reaching(origin.addr).without_library_logs();
     (origin, home.settings(&format!("approvals.hold = '{hold}'")).serve().await)
 }
 
-fn owner(keyward: &Keyward) -> String {
+pub fn owner(keyward: &Keyward) -> String {
     keyward.home.read("state/owner.token").trim().into()
 }
 
-async fn member_of(keyward: &Keyward, org: &str) -> String {
+pub async fn member_of(keyward: &Keyward, org: &str) -> String {
     let issued = keyward.admin("POST /tokens", json!({"role": "member", "org": org, "email": ONCALL})).await;
     issued.ok().json()["token"].as_str().unwrap().into()
 }
 
-async fn link_for(keyward: &Keyward, token: &str) -> String {
+pub async fn link_for(keyward: &Keyward, token: &str) -> String {
     let link = keyward.admin_as(Some(token), "POST /console/links", Value::Null).await;
     link.ok().json()["url"].as_str().unwrap().into()
 }
 
-fn id(question: &Value) -> &str {
+pub fn id(question: &Value) -> &str {
     question["id"].as_str().unwrap()
 }
 
 /// An agent's request for a secret.
-fn wish(key: &str, why: &str) -> Call {
+pub fn wish(key: &str, why: &str) -> Call {
     post_json("http://keyward.internal/secrets/wanted", json!({"key": key, "why": why, "hosts": ["api.test"]}))
 }

@@ -136,7 +136,7 @@ async fn a_rule_cannot_come_back_stripped_of_a_matcher() {
     let (_origin, keyward) = start(&policy).await;
     let stripped = json!({"rules": [{"methods": ["GET"], "action": "allow"}]});
     assert!(error(&keyward.admin("PUT /secrets/policy/api", stripped).await, 409).starts_with("rules[0]"));
-    assert_eq!(keyward.home.read(MAIN), policy);
+    assert_eq!(keyward.document(MAIN).await, policy);
     let whole = read(&keyward, "/secrets/policy/api").await;
     assert_eq!(call(&keyward, "PUT /secrets/policy/api", json!({"rules": whole["rules"]})).await, whole);
 }
@@ -195,8 +195,8 @@ async fn an_edit_keeps_comments_and_order_and_a_new_table_goes_to_the_managed_fi
         assert_eq!(call(&keyward, &format!("PUT {path}"), table.clone()).await, table);
     }
     call(&keyward, "PUT /connections/fresh", json!({"hosts": ["fresh.test"], "secret": "API_KEY"})).await;
-    assert_eq!(keyward.home.read(MAIN), policy.replace("\"deny\"", "\"ask\""));
-    assert_contains(&keyward.home.read(MANAGED), "[connections.fresh]");
+    assert_eq!(keyward.document(MAIN).await, policy.replace("\"deny\"", "\"ask\""));
+    assert_contains(&keyward.document(MANAGED).await, "[connections.fresh]");
 }
 
 #[tokio::test]
@@ -212,7 +212,7 @@ async fn an_error_names_the_rule_and_changes_nothing() {
         assert!(message.starts_with("rules[2]"), "{path}: {message}");
         assert_lacks(&message, "perhaps");
     }
-    assert_eq!((keyward.home.read(MAIN), keyward.home.read(MANAGED)), (allow_all(), String::new()));
+    assert_eq!((keyward.document(MAIN).await, keyward.document(MANAGED).await), (allow_all(), String::new()));
 }
 
 #[tokio::test]
@@ -221,35 +221,37 @@ async fn text_that_looks_like_toml_stays_text() {
     for why in ["\"\n[connections.extra]\nhosts = ['x.test']\n#", "'''\"\"\"\\", "a\r\nb\u{0}\u{7f}\u{202e}"] {
         let rules = json!([{"action": "deny", "why": why}]);
         call(&keyward, "PUT /secrets/policy/api", json!({"rules": rules})).await;
-        let written: toml::Table = keyward.home.read(MAIN).parse().unwrap();
+        let written: toml::Table = keyward.document(MAIN).await.parse().unwrap();
         assert_eq!(written["connections"].as_table().unwrap().len(), 1);
         assert_eq!(written["connections"]["api"]["rules"][0]["why"].as_str(), Some(why));
     }
 }
 
-#[tokio::test]
-async fn edits_lose_no_hand_edit_made_meanwhile() {
-    let (_origin, keyward) = start(&format!("{}\n[connectors.hand]\nhosts = ['hand0.test']\n", allow_all())).await;
-    let (file, draft) = (keyward.home.path(MAIN), keyward.home.path("draft"));
-    let editor = std::thread::spawn(move || {
-        for turn in 0..100 {
-            let (text, last) = (fs::read_to_string(&file).unwrap(), format!("hand{turn}.test"));
-            assert_contains(&text, &last);
-            fs::write(&draft, text.replace(&last, &format!("hand{}.test", turn + 1))).unwrap();
-            fs::rename(&draft, &file).unwrap();
-            std::thread::sleep(std::time::Duration::from_millis(20 + turn % 17));
+sqlite_only! {
+    #[tokio::test]
+    async fn edits_lose_no_hand_edit_made_meanwhile() {
+        let (_origin, keyward) = start(&format!("{}\n[connectors.hand]\nhosts = ['hand0.test']\n", allow_all())).await;
+        let (file, draft) = (keyward.home.path(MAIN), keyward.home.path("draft"));
+        let editor = std::thread::spawn(move || {
+            for turn in 0..100 {
+                let (text, last) = (fs::read_to_string(&file).unwrap(), format!("hand{turn}.test"));
+                assert_contains(&text, &last);
+                fs::write(&draft, text.replace(&last, &format!("hand{}.test", turn + 1))).unwrap();
+                fs::rename(&draft, &file).unwrap();
+                std::thread::sleep(std::time::Duration::from_millis(20 + turn % 17));
+            }
+        });
+        let mut accepted = 0;
+        for turn in (0..2000).take_while(|_| !editor.is_finished()) {
+            let hosts = json!({"guard": true, "hosts": [format!("api{turn}.test")]});
+            let reply = keyward.admin("PUT /secrets/hosts/api", hosts).await;
+            assert!([200, 409].contains(&reply.status), "{reply:?}");
+            accepted += usize::from(reply.status == 200);
         }
-    });
-    let mut accepted = 0;
-    for turn in (0..2000).take_while(|_| !editor.is_finished()) {
-        let hosts = json!({"guard": true, "hosts": [format!("api{turn}.test")]});
-        let reply = keyward.admin("PUT /secrets/hosts/api", hosts).await;
-        assert!([200, 409].contains(&reply.status), "{reply:?}");
-        accepted += usize::from(reply.status == 200);
+        editor.join().unwrap();
+        assert!(accepted > 0);
+        assert_eq!(read(&keyward, "/connectors/hand").await["hosts"], json!(["hand100.test"]));
     }
-    editor.join().unwrap();
-    assert!(accepted > 0);
-    assert_eq!(read(&keyward, "/connectors/hand").await["hosts"], json!(["hand100.test"]));
 }
 
 #[tokio::test]
@@ -267,7 +269,8 @@ async fn changes_name_who_made_them_and_leave_out_writes_that_change_nothing() {
 
     keyward.set_policy(&api("default = 'deny'")).await;
     let grown = async || Some(changes(&keyward).await).filter(|listed| listed.len() == before + 2);
-    assert_contains(&eventually("the hand edit", grown).await[0].to_string(), "hand");
+    let author = if keyward.home.database().is_some() { "owner" } else { "hand" };
+    assert_contains(&eventually("the edit", grown).await[0].to_string(), author);
 }
 
 #[tokio::test]
@@ -280,6 +283,9 @@ async fn the_audit_log_is_filtered_and_paged() {
     }
     keyward.agent.send(post("/refused", "")).await.denied();
     let refused = keyward.record("/refused").await;
+    // A shared store has a record a moment after the file does.
+    let is_listed = async || (read(&keyward, "/audit").await["records"][0] == refused).then_some(());
+    eventually("the last record", is_listed).await;
     let filter = format!("agent=default&subject=api&host=api.test&decision={}", refused["decision"].as_str().unwrap());
     assert_eq!(read(&keyward, &format!("/audit?{filter}")).await["records"], json!([refused]));
     assert_eq!(read(&keyward, "/audit?agent=absent").await["records"], json!([]));
@@ -322,7 +328,7 @@ async fn bad_bodies_change_nothing() {
         }
     }
     assert_eq!(changes(&keyward).await, before);
-    assert_eq!((keyward.home.read(MAIN), keyward.home.read(MANAGED)), (allow_all(), String::new()));
+    assert_eq!((keyward.document(MAIN).await, keyward.document(MANAGED).await), (allow_all(), String::new()));
 }
 
 #[tokio::test]

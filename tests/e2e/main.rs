@@ -5,6 +5,11 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
 
+/// For tests of what only a store on SQLite keeps in files. [`postgres`] leaves them out of its second run.
+macro_rules! sqlite_only {
+    ($($item:item)*) => { $($item)* };
+}
+
 mod access;
 mod agent_api;
 mod approvals;
@@ -21,6 +26,8 @@ mod credentials;
 mod docs;
 mod doctor;
 mod edges;
+mod faults;
+mod fleet;
 mod gates;
 mod judging;
 mod lifecycle;
@@ -29,6 +36,8 @@ mod login;
 mod matrix;
 mod members;
 mod network;
+mod operations;
+mod postgres;
 mod reaching;
 mod relaying;
 mod resources;

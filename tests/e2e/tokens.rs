@@ -34,7 +34,7 @@ pub async fn entry(keyward: &Keyward) -> Value {
 }
 
 /// A proxy that holds the issuer's client `basic`, and an origin that echoes its tokens.
-async fn start(policy: &str) -> (Issuer, Origin, Keyward) {
+pub async fn start(policy: &str) -> (Issuer, Origin, Keyward) {
     let (issuer, origin) = (Issuer::start().await, Origin::echoing(Speaks::Http2).await);
     let keyward = issuer.home(origin.addr, policy).serve().await;
     set_client(&keyward, client("basic")).await;

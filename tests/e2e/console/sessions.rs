@@ -54,8 +54,12 @@ async fn send(keyward: &Keyward, line: &str, host: &str, headers: &str) -> Wire 
 
 /// Brings the end of every link and session closer.
 async fn let_pass(keyward: &Keyward, minutes: i64) {
-    let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1], autocommit=True).execute(sys.argv[2])";
     let update = format!("UPDATE passes SET expires_at = expires_at - {}", minutes * MINUTE);
+    if let Some(database) = keyward.home.database() {
+        database.execute(&update);
+        return;
+    }
+    let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1], autocommit=True).execute(sys.argv[2])";
     let mut python = command(python(), &keyward.home.workdir());
     run(python.args(["-c", script]).arg(keyward.home.path("state/keyward.db")).arg(update), "").await.ok();
 }
@@ -100,6 +104,7 @@ async fn the_cookie_is_http_only_and_strict_and_secure_behind_https() {
         let kept = std::fs::read_dir(keyward.home.path("state")).unwrap();
         let kept = Vec::from_iter(kept.flat_map(|file| std::fs::read(file.unwrap().path()).unwrap_or_default()));
         let kept = String::from_utf8_lossy(&kept).into_owned() + &keyward.home.log();
+        let kept = kept + &keyward.home.database().map(Database::dump).unwrap_or_default();
         for half in [pair.split_once('=').unwrap().1, reply.json()["key"].as_str().unwrap()] {
             assert!(!kept.contains(half), "half of a session is on disk");
         }

@@ -1,8 +1,10 @@
 //! A scratch home for the proxy, and the canary check that ends every test.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -10,7 +12,10 @@ use toml::Table;
 
 use super::canary::Canary;
 use super::process::Output;
-use super::{Keyward, PKI, command, lossy, run};
+use super::{Cluster, Database, Keyward, PKI, command, lossy, run};
+
+/// Of every home on PostgreSQL.
+pub const MASTER_KEY: &str = "bWFzdGVyLWtleS1vZi10aGUtdGVzdHMtMDEyMzQ1Njc=";
 
 const SETTINGS: &str = "
     proxy = { listen = '127.0.0.1:0', workers = 2 }
@@ -18,24 +23,52 @@ const SETTINGS: &str = "
     upstream = { ca_files = ['origins.pem'] }
 ";
 
-/// Dropping it fails the test if a secret reached any client, command output, admin answer, log or file.
+/// Dropping it fails the test if a secret reached any client, command output, admin answer, log, file or database.
 pub struct Home {
     /// Holds the home itself, the server's log and the clients' working directory.
     root: TempDir,
     pub(super) settings: Table,
     pub(super) canary: Canary,
     log_filter: &'static str,
+    /// For the server and every command.
+    pub variables: BTreeMap<&'static str, String>,
+    database: Option<Arc<Database>>,
 }
 
 impl Home {
+    /// Its store is on SQLite, unless the test is under [`crate::postgres`].
     pub fn new(policy: &str) -> Self {
         let root = TempDir::new().unwrap();
-        let home = Self { root, settings: Table::new(), canary: Canary::default(), log_filter: "trace" };
+        let home = Self {
+            root,
+            settings: Table::new(),
+            canary: Canary::default(),
+            log_filter: "trace",
+            variables: BTreeMap::new(),
+            database: None,
+        };
         fs::create_dir_all(home.path("policies")).unwrap();
         fs::create_dir(home.workdir()).unwrap();
         home.write("policies/main.toml", policy);
         home.write("origins.pem", &PKI.ca);
-        home.settings(SETTINGS)
+        let home = home.settings(SETTINGS);
+        // The test runner names each thread after its test.
+        let is_second_run = std::thread::current().name().is_some_and(|test| test.starts_with("postgres::"));
+        if is_second_run { home.on(&Cluster::shared().database()) } else { home }
+    }
+
+    pub fn on(mut self, database: &Arc<Database>) -> Self {
+        self.database = Some(database.clone());
+        self.env("KEYWARD_STORE_URL", &database.url()).env("KEYWARD_MASTER_KEY", MASTER_KEY)
+    }
+
+    pub fn database(&self) -> Option<&Database> {
+        self.database.as_deref()
+    }
+
+    pub fn env(mut self, name: &'static str, value: &str) -> Self {
+        self.variables.insert(name, value.into());
+        self
     }
 
     /// Sends every name under `.test` to `origin`.
@@ -61,6 +94,9 @@ impl Home {
     }
 
     pub async fn serve(self) -> Keyward {
+        if self.database.is_some() && self.path("policies/main.toml").exists() {
+            self.cli(&["policy", "push"]).await.ok();
+        }
         Keyward::serve(self).await
     }
 
@@ -101,6 +137,7 @@ impl Home {
     pub(super) fn keyward(&self) -> Command {
         let mut command = command(env!("CARGO_BIN_EXE_keyward"), &self.workdir());
         command.env("KEYWARD_HOME", self.root.path().join("home")).env("KEYWARD_LOG", self.log_filter);
+        command.envs(&self.variables);
         command
     }
 }
@@ -114,6 +151,9 @@ impl Drop for Home {
             return;
         }
         self.canary.inspect_tree(self.root.path());
+        if let Some(database) = &self.database {
+            self.canary.inspect("the database", database.dump().as_bytes());
+        }
         let leaks = self.canary.leaks();
         assert!(leaks.is_empty(), "a secret leaked:\n{}", leaks.join("\n"));
         if let Some(start) = log.find("panicked at") {

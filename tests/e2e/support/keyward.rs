@@ -27,7 +27,9 @@ impl Keyward {
 
     pub(super) async fn serve(home: Home) -> Self {
         let server = Server::launch(&home).await;
-        server.owner(&home, "POST /secrets", json!({"key": "API_KEY", "value": SECRET})).await.ok();
+        // Nodes that start together can overtake one another.
+        let set = async || server.owner(&home, "POST /secrets", json!({"key": "API_KEY", "value": SECRET})).await;
+        eventually("the secret to be set", async || Some(set().await).filter(|reply| reply.status != 409)).await.ok();
         let lease = server.owner(&home, "POST /leases", json!({"agent": "default"})).await.ok().json();
         Self { agent: Sandbox::from_lease(&home, server.proxy, &lease), server, home }
     }
@@ -81,8 +83,22 @@ impl Keyward {
         Sandbox::from_env(&self.home, self.server.proxy, serde_json::from_str(&printed).unwrap())
     }
 
-    /// Saves a policy and waits until it is in force.
+    /// A file of the policy, from wherever the server keeps it. Empty if there is none.
+    pub async fn document(&self, name: &str) -> String {
+        if self.home.database().is_none() {
+            return self.home.read(name);
+        }
+        self.admin("GET /policy", Value::Null).await.ok().json()["files"][name].as_str().unwrap_or_default().into()
+    }
+
+    /// Saves a policy, or on PostgreSQL pushes it, and waits until it is in force.
     pub async fn set_policy(&self, policy: &str) {
+        if self.home.database().is_some() {
+            self.home.cli(&["policy", "pull", "--force"]).await.ok();
+            self.home.write("policies/main.toml", policy);
+            self.home.cli(&["policy", "push"]).await.ok();
+            return;
+        }
         let before = self.status().await["policyVersion"].clone();
         self.home.write("policies/main.toml", policy);
         self.policy_change(&before).await;
@@ -204,7 +220,9 @@ impl Server {
     }
 
     async fn owner(&self, home: &Home, line: &str, body: Value) -> Reply {
-        self.call(home, Some(home.read("state/owner.token").trim()), line, body).await
+        let token =
+            home.variables.get("KEYWARD_OWNER_TOKEN").cloned().unwrap_or_else(|| home.read("state/owner.token"));
+        self.call(home, Some(token.trim()), line, body).await
     }
 
     async fn call(&self, home: &Home, token: Option<&str>, line: &str, body: Value) -> Reply {

@@ -9,6 +9,11 @@ use super::issuer::{Issuer, signed_in, token};
 use super::{entry, oauth2, presented, set_client, start, unavailable};
 use crate::support::*;
 
+/// A shared store also keeps the access token, so a restart needs no refresh while that lasts.
+fn refreshes_after_a_restart(keyward: &Keyward) -> usize {
+    usize::from(keyward.home.database().is_none())
+}
+
 #[tokio::test]
 async fn a_crowd_at_expiry_causes_one_refresh_even_if_its_first_caller_leaves() {
     let (mut issuer, origin, keyward) = start(&oauth2("")).await;
@@ -46,16 +51,23 @@ async fn a_refresh_that_nobody_waits_for_any_more_is_stored() {
 
     assert_eq!(presented(&keyward, &origin).await, token(1));
     keyward.crash().await;
-    assert_eq!(presented(&keyward, &origin).await, token(2));
+    assert_eq!(presented(&keyward, &origin).await, token(1 + refreshes_after_a_restart(&keyward)));
 }
 
 /// Kills the server the moment that each new token reaches the origin.
-async fn crash_on_each_token(keyward: &mut Keyward, origin: &mut RawOrigin) {
+async fn crash_on_each_token(keyward: &mut Keyward, issuer: &mut Issuer, origin: &mut RawOrigin) {
+    let must_expire = refreshes_after_a_restart(keyward) == 0;
+    if must_expire {
+        issuer.set(json!({"life": 1})).await;
+    }
     for round in 1..=4 {
         let _pending = keyward.agent.begin(get("/"));
         let (_wire, head) = origin.request().await;
         keyward.crash().await;
         assert_contains(&head, &token(round));
+        if must_expire {
+            pause(1100).await;
+        }
     }
 }
 
@@ -65,7 +77,7 @@ async fn sigkill_loses_no_grant() {
     let mut keyward = issuer.home(origin.addr, &oauth2("")).serve().await;
     set_client(&keyward, signed_in()).await;
 
-    crash_on_each_token(&mut keyward, &mut origin).await;
+    crash_on_each_token(&mut keyward, &mut issuer, &mut origin).await;
     assert_eq!(issuer.fetches().await, ["ok"; 4]);
 }
 
@@ -78,7 +90,7 @@ async fn sigkill_loses_no_grant_whose_first_token_is_in_a_file() {
     let source = format!("[secrets.CLIENT]\nfrom = {{ file = {file:?}, format = 'json' }}");
     let mut keyward = issuer.home(origin.addr, &(oauth2("") + &source)).serve().await;
 
-    crash_on_each_token(&mut keyward, &mut origin).await;
+    crash_on_each_token(&mut keyward, &mut issuer, &mut origin).await;
     assert_eq!(issuer.fetches().await, ["ok"; 4]);
     assert_eq!(fs::read_to_string(file).unwrap(), content);
 }
@@ -97,7 +109,10 @@ async fn setting_the_first_token_again_does_not_undo_its_rotation() {
     presented(&keyward, &origin).await;
 
     let fetches = issuer.fetches().await;
-    assert!(fetches.len() >= 3 && fetches.iter().all(|outcome| outcome == "ok"), "{fetches:?}");
+    assert!(
+        fetches.len() >= 2 + refreshes_after_a_restart(&keyward) && fetches.iter().all(|outcome| outcome == "ok"),
+        "{fetches:?}"
+    );
 }
 
 #[tokio::test]
@@ -129,7 +144,7 @@ async fn a_stop_waits_for_a_refresh_that_is_under_way() {
         issuer.set(json!({"hold": false})).await
     });
     keyward.restart().await;
-    assert_eq!(presented(&keyward, &origin).await, token(2));
+    assert_eq!(presented(&keyward, &origin).await, token(1 + refreshes_after_a_restart(&keyward)));
 }
 
 #[tokio::test]

@@ -1,0 +1,88 @@
+//! What operators and agents do to a fleet that the happy path does not foresee.
+
+use rustix::process::kill_process;
+
+use super::*;
+
+#[tokio::test]
+async fn a_node_notices_a_database_put_back_in_time_even_if_others_have_written_past_its_place() {
+    let (_origin, fleet) = start_in(Cluster::private(), "").await;
+    let (cluster, [writer, sleeper, _]) = (&fleet.database.cluster, &fleet.nodes);
+    cluster.stop("fast").await;
+    cluster.snapshot();
+    cluster.start().await;
+    fleet.all_report(200, "ready").await;
+    for _ in 0..3 {
+        writer.lease(json!({"agent": "default"})).await;
+    }
+    fleet.catch_up().await;
+
+    kill_process(sleeper.server.pid, Signal::STOP).unwrap();
+    cluster.stop("immediate").await;
+    cluster.rewind();
+    cluster.start().await;
+    restarted(writer).await;
+    writer.admin("PUT /suspensions/api", Value::Null).await.ok();
+    for _ in 0..5 {
+        writer.lease(json!({"agent": "default"})).await;
+    }
+    kill_process(sleeper.server.pid, Signal::CONT).unwrap();
+
+    restarted(sleeper).await;
+    sleeper.agent.get("/").await.denied();
+}
+
+#[tokio::test]
+async fn a_suspension_made_while_the_database_is_away_holds_there_and_reaches_the_others_later() {
+    let (_origin, fleet) = start_in(Cluster::private(), "store.grace = '2m'").await;
+    let (cluster, sandboxes) = (&fleet.database.cluster, fleet.everywhere(&fleet.agent));
+    cluster.stop("fast").await;
+    fleet.all_report(200, "grace").await;
+
+    fleet.nodes[0].admin("PUT /suspensions/api", Value::Null).await;
+    sandboxes[0].get("/").await.denied();
+
+    cluster.start().await;
+    fleet.all_report(200, "ready").await;
+    fleet.nodes[1].set_secret("SPARE", OTHER_SECRET).await;
+    fleet.nodes[1].admin("PUT /suspensions/SPARE", Value::Null).await.ok();
+    fleet.catch_up().await;
+    sandboxes[0].get("/").await.denied();
+    for sandbox in &sandboxes {
+        eventually("the suspension to spread", async || (sandbox.get("/").await.status == 403).then_some(())).await;
+    }
+}
+
+#[tokio::test]
+async fn nodes_whose_homes_were_copied_from_one_do_not_multiply_their_records() {
+    let (_origin, mut fleet) = start("").await;
+    let id = fleet.nodes[0].home.read("state/node.id");
+    fleet.nodes[1].server.stop(Signal::TERM).await;
+    fleet.nodes[1].home.write("state/node.id", id);
+    fleet.nodes[1].restart().await;
+
+    for (number, count) in [(0, 3), (1, 1), (0, 1), (1, 5)] {
+        for _ in 0..count {
+            fleet.nodes[number].agent.get("/").await.ok();
+        }
+        pause(500).await;
+    }
+    let shown = async || fleet.nodes[2].home.cli(&["log", "-n", "1000"]).await.ok().lines().count();
+    pause(1000).await;
+    let settled = shown().await;
+    pause(1000).await;
+    assert_eq!(shown().await, settled);
+    assert!(settled >= 10, "only {settled} records");
+}
+
+#[tokio::test]
+async fn a_request_that_is_refused_for_too_many_questions_writes_no_body_to_the_database() {
+    let (_origin, fleet) = start("approvals.hold = '100ms'\nlimits.open_questions = 1").await;
+    let node = &fleet.nodes[0];
+    node.ask(&node.agent, post("/first", "")).await;
+
+    node.agent.send(post("/second", noise(3_000_000))).await.refused(429, "rate_limited");
+    // Deleted rows still take their room.
+    let size: usize = fleet.database.execute("SELECT pg_total_relation_size('bodies')").trim().parse().unwrap();
+    assert!(size < 1_000_000, "{size} bytes");
+}
