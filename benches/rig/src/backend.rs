@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 pub static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 const ONE_WAY: Duration = Duration::from_millis(25);
 
-fn listen<F: Future<Output = Result<()>> + Send + 'static>(
+pub fn listen<F: Future<Output = Result<()>> + Send + 'static>(
     serve: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> Result<u16> {
     let socket = TcpSocket::new_v4()?;

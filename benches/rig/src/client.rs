@@ -1,5 +1,6 @@
 //! The load generator's clients. They do as little as they can, so that they hide no difference between the proxies.
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, ensure};
@@ -35,7 +36,7 @@ pub struct Route {
 
 #[derive(Clone)]
 pub struct Call {
-    pub path: &'static str,
+    pub path: Cow<'static, str>,
     pub body: Bytes,
     pub media_type: &'static str,
     pub status: u16,
@@ -56,6 +57,12 @@ impl Route {
 
     pub async fn open(&self, host: &str, h2: bool, bulk: bool) -> Result<Tls> {
         static CONFIGS: LazyLock<[Arc<ClientConfig>; 2]> = LazyLock::new(|| [tls("http/1.1"), tls("h2")]);
+        let tcp = self.tunnel(host, bulk).await?;
+        Ok(TlsConnector::from(CONFIGS[usize::from(h2)].clone()).connect(host.to_owned().try_into()?, tcp).await?)
+    }
+
+    /// A connection that is ready for its TLS handshake.
+    pub async fn tunnel(&self, host: &str, bulk: bool) -> Result<BufReader<TcpStream>> {
         let tcp = TcpStream::connect(("127.0.0.1", self.proxy)).await?;
         tcp.set_nodelay(true)?;
         let mut tcp = BufReader::with_capacity(if bulk { 256 << 10 } else { 1 }, tcp);
@@ -70,7 +77,7 @@ impl Route {
             .await?;
             read_head(&mut tcp, &mut Vec::with_capacity(512), 200).await?;
         }
-        Ok(TlsConnector::from(CONFIGS[usize::from(h2)].clone()).connect(host.to_owned().try_into()?, tcp).await?)
+        Ok(tcp)
     }
 
     fn headers(&self, call: &Call) -> Vec<(&str, String)> {
@@ -91,8 +98,12 @@ impl Route {
 }
 
 impl Call {
-    pub fn get(path: &'static str) -> Self {
-        Self { path, body: Bytes::new(), media_type: "application/json", status: 200, headers: &[] }
+    pub fn get(path: impl Into<Cow<'static, str>>) -> Self {
+        Self { path: path.into(), body: Bytes::new(), media_type: "application/json", status: 200, headers: &[] }
+    }
+
+    pub fn post(path: impl Into<Cow<'static, str>>, body: impl Into<Bytes>) -> Self {
+        Self { body: body.into(), ..Self::get(path) }
     }
 
     fn method(&self) -> &'static str {
@@ -102,16 +113,17 @@ impl Call {
 
 /// Reads a response head of that status into `buffer`, and returns its length.
 pub async fn read_head(io: &mut (impl AsyncRead + Unpin), buffer: &mut Vec<u8>, status: u16) -> Result<usize> {
+    let (found, length) = read_any_head(io, buffer).await?;
+    ensure!(found == status, "expected {status}: {}", String::from_utf8_lossy(buffer));
+    Ok(length)
+}
+
+async fn read_any_head(io: &mut (impl AsyncRead + Unpin), buffer: &mut Vec<u8>) -> Result<(u16, usize)> {
     buffer.clear();
     loop {
         ensure!(io.read_buf(buffer).await? > 0, "the connection closed");
         if let Some(end) = memmem::find(buffer, b"\r\n\r\n") {
-            ensure!(
-                str::from_utf8(&buffer[9..12])?.parse() == Ok(status),
-                "expected {status}: {}",
-                String::from_utf8_lossy(buffer)
-            );
-            return Ok(end + 4);
+            return Ok((str::from_utf8(&buffer[9..12])?.parse()?, end + 4));
         }
     }
 }
@@ -126,6 +138,26 @@ pub async fn exchange(
     io.write_all_buf(&mut bytes::Buf::chain(parts[0], parts[1])).await?;
     io.flush().await?;
     let head = read_head(io, buffer, status).await?;
+    read_body(io, head, buffer).await
+}
+
+/// Sends one request, reads its whole answer, and returns the status, whichever it is.
+pub async fn status_of(tls: &mut Tls, route: &Route, call: &Call) -> Result<u16> {
+    Ok(answer_of(tls, route, call).await?.0)
+}
+
+/// The same, and whether the answer says that the connection ends with it.
+pub async fn answer_of(tls: &mut Tls, route: &Route, call: &Call) -> Result<(u16, bool)> {
+    tls.write_all_buf(&mut bytes::Buf::chain(&route.head("localhost", call, "")[..], &call.body[..])).await?;
+    tls.flush().await?;
+    let mut buffer = Vec::with_capacity(4096);
+    let (status, head) = read_any_head(tls, &mut buffer).await?;
+    let is_last = memmem::find(&buffer[..head].to_ascii_lowercase(), b"\nconnection: close").is_some();
+    read_body(tls, head, &mut buffer).await?;
+    Ok((status, is_last))
+}
+
+async fn read_body(io: &mut (impl AsyncRead + Unpin), head: usize, buffer: &mut Vec<u8>) -> Result<usize> {
     buffer[..head].make_ascii_lowercase();
     let length =
         str::from_utf8(&buffer[..head])?.split_once("content-length: ").and_then(|(_, rest)| rest.split_once('\r'));
@@ -155,12 +187,22 @@ impl Http2 {
         builder.initial_window_size(256 << 20).initial_connection_window_size(1 << 30);
         let (sender, connection) = builder.handshake(route.open("localhost", true, true).await?).await?;
         tokio::spawn(connection);
+        Ok(Self { sender, request: Self::request(route, call)? })
+    }
+
+    /// Makes this the request that the next exchanges send.
+    pub fn aim(&mut self, route: &Route, call: &Call) -> Result<()> {
+        self.request = Self::request(route, call)?;
+        Ok(())
+    }
+
+    fn request(route: &Route, call: &Call) -> Result<http::Request<()>> {
         let request = http::Request::builder()
             .method(call.method())
             .uri(format!("https://localhost:{}{}", route.origin, call.path));
         let request =
             route.headers(call).into_iter().fold(request, |request, (name, value)| request.header(name, value));
-        Ok(Self { sender, request: request.body(())? })
+        Ok(request.body(())?)
     }
 
     /// Sends the request with a header that makes it no retry of another.
@@ -172,19 +214,25 @@ impl Http2 {
     }
 
     pub async fn exchange(&mut self, call: &Call) -> Result<usize> {
+        let (head, length) = self.answer(call).await?;
+        ensure!(head.status == call.status, "expected {}: {head:?}", call.status);
+        Ok(length)
+    }
+
+    /// The answer's head, whichever its status, and the length of its body.
+    pub async fn answer(&mut self, call: &Call) -> Result<(http::response::Parts, usize)> {
         std::future::poll_fn(|cx| self.sender.poll_ready(cx)).await?;
         let (response, mut upload) = self.sender.send_request(self.request.clone(), call.body.is_empty())?;
         if !call.body.is_empty() {
             upload.send_data(call.body.clone(), true)?;
         }
         let (head, mut body) = response.await?.into_parts();
-        ensure!(head.status == call.status, "expected {}: {head:?}", call.status);
         let mut length = 0;
         while let Some(bytes) = body.data().await.transpose()? {
             body.flow_control().release_capacity(bytes.len())?;
             length += bytes.len();
         }
-        Ok(length)
+        Ok((head, length))
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::backend::{self, EPOCH};
 use crate::client::{Admin, Call, Http2, Route, Tls, exchange, read_head};
-use crate::peers::Peer;
+use crate::process::Process;
 use crate::stage::Stage;
 
 const HOST: &str = "localhost";
@@ -63,11 +63,11 @@ enum Client {
 
 pub async fn measure(
     stage: &Stage,
-    peer: &Peer,
+    (process, route): (&Process, &Route),
     (shape, clients, call): (Shape, usize, &Call),
     duration: Duration,
 ) -> Result<Sample> {
-    let mut route = peer.route.clone();
+    let mut route = route.clone();
     match shape {
         Shape::Http1Origin => route.origin = stage.http1_origin,
         Shape::FarOrigin => route.origin = stage.far_origin,
@@ -78,10 +78,10 @@ pub async fn measure(
         // What the first requests allocate once is not the connections' cost.
         open(&route, Shape::KeepAlive, 16, call).await?;
     }
-    let kib_before = peer.process.resident_kib();
+    let kib_before = process.resident_kib();
     let clients = open(&route, shape, clients, call).await?;
 
-    let (started, cpu_before) = (Instant::now(), peer.process.cpu_seconds());
+    let (started, cpu_before) = (Instant::now(), process.cpu_seconds());
     let mut sample = Sample {
         operations: 0.0,
         bytes: 0.0,
@@ -106,8 +106,8 @@ pub async fn measure(
             sample.latencies.extend(latencies);
         }
     }
-    (sample.cpu_seconds, sample.seconds) = (peer.process.cpu_seconds() - cpu_before, started.elapsed().as_secs_f64());
-    sample.resident_kib = peer.process.resident_kib();
+    (sample.cpu_seconds, sample.seconds) = (process.cpu_seconds() - cpu_before, started.elapsed().as_secs_f64());
+    sample.resident_kib = process.resident_kib();
     sample.grown_kib = sample.resident_kib - kib_before;
     sample.latencies.sort_unstable();
     if shape == Shape::Idle {

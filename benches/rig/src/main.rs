@@ -4,10 +4,15 @@ mod backend;
 mod client;
 mod commands;
 mod console;
+mod growth;
 mod load;
+mod nodes;
 mod peers;
+mod postgres;
 mod process;
 mod report;
+mod server;
+mod soak;
 mod stage;
 mod workloads;
 
@@ -33,11 +38,11 @@ const CHARTED: [&str; 6] = ["keep-alive", "http2", "connect", "download", "uploa
 /// Measures Keyward beside other proxies, and prints Markdown tables.
 #[derive(Parser)]
 struct Options {
-    /// The workloads to run [default: all]
+    /// The workloads to run [default: all but soak]
     #[arg(value_parser = ["keep-alive", "http2", "connect", "download", "download-text", "upload", "idle",
         "scale", "http1-origin", "leases", "edits", "yes", "latency", "post", "body-rule", "forms", "push", "gzip",
         "brotli", "events", "websocket", "refusals", "hosts", "far-download", "far-upload", "console",
-        "run", "clone", "npm", "load", "history"])]
+        "growth", "nodes", "soak",        "run", "clone", "npm", "load", "history"])]
     workloads: Vec<String>,
     /// Only these peers
     #[arg(long, value_delimiter = ',')]
@@ -48,6 +53,9 @@ struct Options {
     /// How long a turn is
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(100..=60_000))]
     milliseconds: u64,
+    /// How long the soak's load lasts
+    #[arg(long, default_value_t = 10.0, value_parser = soak::minutes)]
+    minutes: f64,
     /// The binary to measure
     #[arg(long, default_value = "target/release/keyward")]
     keyward: PathBuf,
@@ -61,7 +69,7 @@ struct Options {
 
 impl Options {
     fn wants(&self, id: &str) -> bool {
-        self.workloads.is_empty() || self.workloads.iter().any(|wanted| wanted == id)
+        (self.workloads.is_empty() && id != "soak") || self.workloads.iter().any(|wanted| wanted == id)
     }
 }
 
@@ -107,6 +115,17 @@ async fn compare_peers(options: &Options) -> Result<()> {
     if options.wants("console") {
         println!("{}", console::run(&stage, &options.keyward).await?);
     }
+    // Both have many turns, and three rounds keep each under a minute.
+    let (rounds, turn) = (options.rounds.min(3).into(), Duration::from_millis(options.milliseconds));
+    if options.wants("growth") {
+        println!("{}", growth::run(&stage, &options.keyward, rounds).await.context("growth")?);
+    }
+    if options.wants("nodes") {
+        nodes::run(&stage, &options.keyward, rounds, turn).await.context("nodes")?;
+    }
+    if options.wants("soak") {
+        soak::run(&stage, &options.keyward, Duration::from_secs_f64(options.minutes * 60.0)).await.context("soak")?;
+    }
     if let Some(file) = &options.chart {
         std::fs::write(file, report::chart(&charted))?;
     }
@@ -136,11 +155,12 @@ async fn run(options: &Options, stage: &Stage, workload: &Workload) -> Result<Re
                         options.baseline.as_ref().filter(|_| *kind == Kind::Baseline).unwrap_or(&options.keyward);
                     let peer = Peer::start(*kind, stage, binary).await?;
                     if !is_idle {
-                        measure(stage, &peer, load, turn / 2).await?;
+                        measure(stage, (&peer.process, &peer.route), load, turn / 2).await?;
                     }
                     peers.insert(*kind, peer);
                 }
-                measure(stage, &peers[kind], load, turn).await
+                let peer: &Peer = &peers[kind];
+                measure(stage, (&peer.process, &peer.route), load, turn).await
             };
             samples.push(
                 tokio::time::timeout(Duration::from_secs(300), take_turn)

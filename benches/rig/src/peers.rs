@@ -14,7 +14,7 @@ use crate::client::{Call, Http2, Route, exchange};
 use crate::process::{Process, free_port};
 use crate::stage::{SECRET, Stage, nginx};
 
-const PROXY_CORE: &str = "1";
+pub const PROXY_CORE: &str = "1";
 /// What these do not allow is refused, which would stop the run.
 const BODY_RULES: &str = "rules_first = [
   { paths = '/v1/backend/sink', json = { '$.amount' = { max = 5000 }, '$.currency' = 'eur' }, action = 'allow' },

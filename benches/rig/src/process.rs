@@ -7,8 +7,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use rustix::process::{Pid, Signal, kill_process_group};
+use anyhow::{Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 /// It and its children end when it is dropped.
 pub struct Process(Child, u16);
@@ -52,10 +52,38 @@ impl Process {
         threads.filter_map(nanoseconds).sum::<f64>() / 1e9
     }
 
+    /// User and system time of the children that have ended.
+    pub fn reaped_cpu_seconds(&self) -> f64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap_or_default();
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks: f64 = fields.skip(13).take(2).filter_map(|field| field.parse::<f64>().ok()).sum();
+        ticks / rustix::param::clock_ticks_per_second() as f64
+    }
+
+    pub fn descriptors(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.0.id()))?.count())
+    }
+
+    /// Gives it five seconds to end by itself, for a program that must clean up.
+    pub fn stop(&mut self, signal: Signal) {
+        let (_, started) = (kill_process(Pid::from_child(&self.0), signal), Instant::now());
+        while matches!(self.0.try_wait(), Ok(None)) && started.elapsed() < Duration::from_secs(5) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
     pub fn resident_kib(&self) -> f64 {
+        self.status_kib("VmRSS:")
+    }
+
+    pub fn peak_kib(&self) -> f64 {
+        self.status_kib("VmHWM:")
+    }
+
+    fn status_kib(&self, field: &str) -> f64 {
         let kib = |pid| {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-            status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?.parse::<f64>().ok()
+            status.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().next()?.parse::<f64>().ok()
         };
         self.tree().into_iter().filter_map(kib).sum()
     }
@@ -70,6 +98,13 @@ impl Drop for Process {
         let own = segments.filter(|file| file.file_name().to_string_lossy().starts_with(&format!("bench{}-", self.1)));
         own.for_each(|file| drop(fs::remove_file(file.path())));
     }
+}
+
+/// Runs a command to its end, and fails with what it said unless it succeeds.
+pub fn succeed(command: &mut Command) -> Result<()> {
+    let output = command.stdin(Stdio::null()).output()?;
+    ensure!(output.status.success(), "{:?} failed: {}", command.get_program(), String::from_utf8_lossy(&output.stderr));
+    Ok(())
 }
 
 pub fn free_port() -> Result<u16> {

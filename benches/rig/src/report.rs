@@ -1,5 +1,7 @@
 //! The results, as Markdown tables and one chart.
 
+use std::time::Duration;
+
 use crate::load::Sample;
 use crate::peers::Kind;
 use crate::workloads::{Unit, Workload};
@@ -13,15 +15,21 @@ pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0
 }
 
+/// In milliseconds, of latencies that are sorted.
+pub fn percentile(latencies: &[Duration], percent: usize) -> f64 {
+    latencies.get(latencies.len() * percent / 100).map_or(f64::NAN, |latency| latency.as_secs_f64() * 1e3)
+}
+
 fn figure(unit: Unit, samples: &[Sample]) -> f64 {
     median(samples.iter().map(|sample| unit.of(sample)))
 }
 
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     match value.round() as u64 {
         ..100 => format!("{value:.1}"),
         whole @ ..1000 => whole.to_string(),
-        whole => format!("{},{:03}", whole / 1000, whole % 1000),
+        whole @ ..1_000_000 => format!("{},{:03}", whole / 1000, whole % 1000),
+        whole => format!("{},{:03},{:03}", whole / 1_000_000, whole / 1000 % 1000, whole % 1000),
     }
 }
 
@@ -43,11 +51,7 @@ pub fn table(workload: &Workload, results: &Results) -> String {
             // A turn has too few large transfers for percentiles.
             if unit != Unit::PerCpuSecond { String::new() } else { show(median(samples.iter().map(cell))) }
         };
-        let latency = |percent: usize| {
-            timed(&|sample| sample.latencies[sample.latencies.len() * percent / 100].as_secs_f64() * 1e3, |ms| {
-                format!("{ms:.3}")
-            })
-        };
+        let latency = |percent: usize| timed(&|sample| percentile(&sample.latencies, percent), |ms| format!("{ms:.3}"));
         let rate = match unit {
             Unit::MibPerCpuSecond => number(figure(Unit::MibPerSecond, samples)),
             _ => timed(&|sample| sample.operations / sample.seconds, number),

@@ -43,7 +43,7 @@ impl Stage {
             "upstream backend {{ server 127.0.0.1:{backend}; keepalive 64; }}
              server {{
                listen 127.0.0.1:{origin} ssl http2 backlog=4096; listen 127.0.0.1:{http1_origin} ssl;
-               access_log off; root {root};
+               access_log off; root {root}; large_client_header_buffers 4 128k;
                http2_max_concurrent_streams 256; http2_body_preread_size 1m; client_body_buffer_size 1m;
                if ($uri = /token) {{ return 200 '{{\"access_token\":\"{SECRET}\",\"expires_in\":3600}}'; }}
                if ($http_authorization !~ '^(Bearer |AWS4-HMAC-SHA256 Credential=){SECRET}') {{ return 401; }}
@@ -133,4 +133,11 @@ pub fn text(length: usize) -> String {
     }
     text.truncate(length);
     text
+}
+
+/// A JSON object of about that length, whose `amount` the body rules allow.
+pub fn order(length: usize) -> String {
+    let text = text(length);
+    let charges: Vec<_> = text.lines().filter(|line| line.ends_with('}')).collect();
+    format!(r#"{{"amount":1200,"charges":[{}]}}"#, charges.join(","))
 }

@@ -51,7 +51,7 @@ pub fn all() -> Vec<Workload> {
     const FIELD: &[Kind] = &[Keyward, Squid, Hudsucker, Nginx, Mitmproxy, Relay];
     const FAST: &[Kind] = &[Keyward, Squid, Hudsucker, Nginx, Relay];
     let small = || Call::get("/v1/charges");
-    let post = |path, length| Call { body: text(length).into(), ..Call::get(path) };
+    let post = |path, length| Call::post(path, text(length));
     let upload = post("/v1/backend/sink", BULK);
     let new = |id, title, shape, clients, call, unit, peers| Workload { id, title, shape, clients, call, unit, peers };
     vec![
