@@ -20,6 +20,8 @@ pub enum Expected {
 }
 
 struct Entry {
+    /// The part of its path that says what kind of request it is.
+    name: &'static str,
     expected: Expected,
     /// The last save known to be in force when it was sent.
     save: usize,
@@ -66,9 +68,9 @@ impl Ledger {
     }
 
     /// The number of a request that is about to be sent.
-    pub fn enter(&self, expected: Expected) -> usize {
+    pub fn enter(&self, expected: Expected, name: &'static str) -> usize {
         let mut entries = self.entries.borrow_mut();
-        entries.push(Entry { expected, save: self.saves.borrow().len() - 1, status: None, records: 0 });
+        entries.push(Entry { name, expected, save: self.saves.borrow().len() - 1, status: None, records: 0 });
         entries.len() - 1
     }
 
@@ -135,7 +137,7 @@ impl Ledger {
         }
         for (number, entry) in entries.iter().enumerate().filter(|(_, entry)| entry.records != 1) {
             let kind = if entry.records == 0 { MISSING } else { REPEATED };
-            faults.note(kind, || format!("request {number}, whose client got {:?}", entry.status));
+            faults.note(kind, || format!("request {number} (`{}`), whose client got {:?}", entry.name, entry.status));
         }
 
         let counts = [

@@ -158,13 +158,13 @@ impl Client<'_> {
         Ok(())
     }
 
-    fn call(&self, how: &str) -> (usize, Call) {
-        let number = self.ledger.enter(Expected::Allow);
+    fn call(&self, how: &'static str) -> (usize, Call) {
+        let number = self.ledger.enter(Expected::Allow, how);
         (number, Call::get(format!("/v1/rough/{how}/{number}")))
     }
 
     /// A connection on which the answer has begun.
-    async fn download(&self, how: &str) -> Result<Tls> {
+    async fn download(&self, how: &'static str) -> Result<Tls> {
         let mut tls = self.route.open(HOST, false, false).await?;
         tls.write_all(&self.route.head(HOST, &self.call(how).1, "")).await?;
         read_head(&mut tls, &mut Vec::with_capacity(4096), 200).await?;
@@ -172,12 +172,12 @@ impl Client<'_> {
     }
 
     /// A connection on which one byte of the body is sent. Keyward's invitation shows that it has the request.
-    async fn upload(&self, expected: Expected, folder: &str, length: u64) -> Result<Tls> {
+    async fn upload(&self, expected: Expected, folder: &'static str, length: u64) -> Result<Tls> {
         let mut tls = self.route.open(HOST, false, false).await?;
         let head = format!(
             "POST /v1/{folder}/{} HTTP/1.1\r\nHost: {HOST}:{}\r\nContent-Type: application/json\r\n\
              Content-Length: {length}\r\nExpect: 100-continue\r\n\r\n",
-            self.ledger.enter(expected),
+            self.ledger.enter(expected, folder),
             self.route.origin
         );
         tls.write_all(head.as_bytes()).await?;

@@ -47,7 +47,7 @@ fn draw(ledger: &Ledger) -> (usize, Call) {
         6 => (Expected::Deny, "backend/read", r#"{"amount":5001}"#),
         _ => (Expected::Flip, "flip", ""),
     };
-    let number = ledger.enter(expected);
+    let number = ledger.enter(expected, folder);
     (number, Call::post(format!("/v1/{folder}/{number}"), body))
 }
 
