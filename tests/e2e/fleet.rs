@@ -9,6 +9,7 @@ mod questions;
 mod sharing;
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -94,7 +95,7 @@ impl Load {
     }
 }
 
-/// Waits until `keyward log` on each node has every record of every node's own file, and asserts that it has no others.
+/// Waits until `keyward log` on each node has every record of every node's own files, and asserts that it has no others.
 async fn assert_one_log(fleet: &Fleet) {
     let sorted = |mut lines: Vec<String>| {
         lines.sort();
@@ -104,8 +105,12 @@ async fn assert_one_log(fleet: &Fleet) {
     let records = |text: &str| {
         Vec::from_iter(text.lines().filter_map(|line| Some(serde_json::from_str::<Value>(line).ok()?.to_string())))
     };
-    let written =
-        || sorted(fleet.nodes.iter().flat_map(|node| records(&node.home.read("state/audit.jsonl"))).collect());
+    // A node begins a new file at each start.
+    let written = || {
+        let files = fleet.nodes.iter().flat_map(|node| fs::read_dir(node.home.path("state")).unwrap());
+        let logs = files.map(|file| file.unwrap().path()).filter(|path| path.extension() == Some("jsonl".as_ref()));
+        sorted(logs.flat_map(|path| records(&fs::read_to_string(path).unwrap())).collect())
+    };
     for node in &fleet.nodes {
         eventually("the log to have every record", async || {
             let shown = sorted(records(&node.home.cli(&["log", "--json", "-n", "100000"]).await.ok()));

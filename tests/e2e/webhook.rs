@@ -85,6 +85,11 @@ async fn a_delivery_is_retried_under_one_id_across_a_crash() {
     keyward.ask(&keyward.agent, get("/a")).await;
 
     arrival(&receiver, 1).await;
+    if let Some(database) = keyward.home.database() {
+        // A node that dies in the middle of an attempt keeps its claim for 30 seconds.
+        let is_noted = async || database.execute("SELECT attempts > 1 FROM deliveries").contains('t').then_some(());
+        eventually("the attempt to end", is_noted).await;
+    }
     keyward.crash().await;
     keyward.question().await;
     is_up.store(true, Ordering::Relaxed);

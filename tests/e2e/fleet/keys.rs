@@ -24,7 +24,7 @@ async fn a_home_moves_from_sqlite_with_its_ca_secrets_leases_tokens_and_policy()
 
     // Only the database can have told a node with a new home.
     let home = Home::new("").reaching(origin.addr).on(&database).env("KEYWARD_MASTER_KEY", key.trim());
-    std::fs::remove_file(home.path("policies/main.toml")).unwrap();
+    fs::remove_file(home.path("policies/main.toml")).unwrap();
     let (joined, mut agent) = (home.serve().await, keyward.agent.clone());
     (agent.proxy, revoked.proxy) = (joined.server.proxy, joined.server.proxy);
     assert_eq!(joined.agent.ca, agent.ca);
@@ -33,6 +33,13 @@ async fn a_home_moves_from_sqlite_with_its_ca_secrets_leases_tokens_and_policy()
     joined.admin_as(Some(&token), "GET /leases", Value::Null).await.ok();
     keyward.home.write("policies/main.toml", allow_all());
     keyward.home.cli(&["policy", "push"]).await.ok();
+
+    // A lost variable must not bring back the old store.
+    keyward.server.stop(Signal::TERM).await;
+    keyward.home.variables.clear();
+    for command in [&["serve"][..], &["backup", "stale.backup"]] {
+        assert_contains(&keyward.home.cli(command).await.failed(), "KEYWARD_STORE_URL");
+    }
 }
 
 /// Restarts one node after another, and has each write a secret that all must read.

@@ -54,12 +54,18 @@ async fn a_suspension_made_while_the_database_is_away_holds_there_and_reaches_th
 }
 
 #[tokio::test]
-async fn nodes_whose_homes_were_copied_from_one_do_not_multiply_their_records() {
+async fn nodes_whose_homes_were_copied_from_one_neither_lose_nor_multiply_records() {
     let (_origin, mut fleet) = start("").await;
-    let id = fleet.nodes[0].home.read("state/node.id");
-    fleet.nodes[1].server.stop(Signal::TERM).await;
-    fleet.nodes[1].home.write("state/node.id", id);
-    fleet.nodes[1].restart().await;
+    fleet.nodes[0].agent.get("/").await.ok();
+    fleet.nodes[0].records(1).await;
+    let [from, to] = [0, 1].map(|number| fleet.nodes[number].home.path("state"));
+    for node in &mut fleet.nodes[..2] {
+        node.server.stop(Signal::TERM).await;
+    }
+    run(command("cp", &from).args(["-a", "."]).arg(to), "").await.ok();
+    for node in &mut fleet.nodes[..2] {
+        node.restart().await;
+    }
 
     for (number, count) in [(0, 3), (1, 1), (0, 1), (1, 5)] {
         for _ in 0..count {
@@ -68,11 +74,9 @@ async fn nodes_whose_homes_were_copied_from_one_do_not_multiply_their_records() 
         pause(500).await;
     }
     let shown = async || fleet.nodes[2].home.cli(&["log", "-n", "1000"]).await.ok().lines().count();
+    eventually("every record", async || (shown().await >= 11).then_some(())).await;
     pause(1000).await;
-    let settled = shown().await;
-    pause(1000).await;
-    assert_eq!(shown().await, settled);
-    assert!(settled >= 10, "only {settled} records");
+    assert_eq!(shown().await, 11);
 }
 
 #[tokio::test]

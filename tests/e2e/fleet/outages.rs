@@ -14,13 +14,12 @@ async fn a_killed_node_is_passed_over_and_comes_back_knowing_what_it_missed() {
     }
     fleet.nodes[0].revoke(&revoked).await;
     fleet.nodes[2].admin("PUT /suspensions/api", Value::Null).await.ok();
-    let before = fleet.nodes[1].audit().len();
     fleet.nodes[1].restart().await;
 
     assert_eq!(attempt(&revoked, "api.test", "/refused").await, Some(407));
     fleet.everywhere(&fleet.agent)[1].get("/refused").await.denied();
     // The balancer takes it back.
-    fleet.nodes[1].records(before + 10).await;
+    fleet.nodes[1].records(fleet.nodes[1].audit().len() + 10).await;
     let outcomes = load.finish().await;
     // Each of the three clients may have had a request on that node.
     assert!(outcomes.values().filter(|status| **status != Some(200)).count() <= 3, "{outcomes:?}");
@@ -166,7 +165,7 @@ async fn the_password_in_the_url_reaches_no_error() {
         // The password is a canary, so the home looks for it in all that is printed.
         let home = Home::new("").env("KEYWARD_STORE_URL", &url).env("KEYWARD_MASTER_KEY", MASTER_KEY);
         for command in [&["serve"][..], &["secret", "list"], &["backup", "copy"]] {
-            assert_contains(&home.cli(command).await.failed(), "[store] url");
+            assert_contains(&home.cli(command).await.failed(), "KEYWARD_STORE_URL");
         }
     }
 

@@ -44,19 +44,30 @@ async fn a_question_and_its_large_body_outlive_the_node_that_asked() {
 }
 
 #[tokio::test]
-async fn identical_requests_racing_on_all_nodes_share_one_question_and_spend_its_yes_once() {
+async fn identical_requests_racing_on_all_nodes_share_one_question() {
+    let (_origin, fleet) = start(SHORT_HOLD).await;
+    let sandboxes = fleet.everywhere(&fleet.agent);
+
+    for round in 0..10 {
+        let asked = join_all(sandboxes.iter().map(|sandbox| sandbox.send(post("/race", round.to_string())))).await;
+        asked.iter().for_each(|reply| drop(reply.refused(503, "approval_pending")));
+        let ids = BTreeSet::from_iter(asked.iter().map(|reply| reply.json()["approvalId"].to_string()));
+        assert_eq!(ids.len(), 1, "round {round}: {asked:?}");
+    }
+    assert_eq!(fleet.nodes[0].questions().await.len(), 10);
+}
+
+#[tokio::test]
+async fn identical_requests_racing_on_all_nodes_spend_one_yes_once() {
     let (origin, fleet) = start("approvals.hold = '100ms'\nlimits.open_questions = 200").await;
     let (load, sandboxes) = (Load::on(&fleet), fleet.everywhere(&fleet.agent));
 
     for (round, node) in fleet.nodes.iter().cycle().take(24).enumerate() {
         let path = format!("/race/{round}");
         let race = || join_all(sandboxes.iter().cycle().take(6).map(|sandbox| sandbox.send(post(&path, "amount=5"))));
-        let asked = race().await;
-        let ids = BTreeSet::from_iter(asked.iter().map(|reply| reply.json()["approvalId"].to_string()));
-        assert_eq!(ids.len(), 1, "round {round}: {asked:?}");
+        let question = node.ask(&fleet.agent, post(&path, "amount=5")).await;
 
         // The yes comes before the retries, or among them.
-        let question = json!({"id": asked[0].json()["approvalId"]});
         let mut replies = Vec::new();
         if round % 2 == 0 {
             node.answer(&question, "allow").await.ok();
