@@ -109,14 +109,16 @@ impl Ledger {
     }
 }
 
-async fn kill_repeatedly(seed: u64, rounds: usize) {
+#[tokio::test]
+async fn two_hundred_kills_lose_no_acknowledged_write_and_tear_no_policy_file() {
+    const ROUNDS: usize = 200;
     let mut keyward = Home::new(&api("\n[agents.idle]")).without_library_logs().serve().await;
     keyward.set_secret("ROUND", "none").await;
     keyward.server.stop(rustix::process::Signal::TERM).await;
     let mut ledger = Ledger { secret: "none".into(), hosts: json!(["api.test"]), ..Ledger::default() };
-    let (mut rng, mut answers, mut outcomes) = (fastrand::Rng::with_seed(seed), BTreeMap::new(), BTreeSet::new());
+    let (mut rng, mut answers, mut outcomes) = (fastrand::Rng::with_seed(7), BTreeMap::new(), BTreeSet::new());
 
-    for round in 0..=rounds {
+    for round in 0..=ROUNDS {
         doomed_files(round).into_iter().for_each(|(name, text)| keyward.home.write(&name, text));
         for (name, _) in round.checked_sub(2).into_iter().flat_map(doomed_files) {
             fs::remove_file(keyward.home.path(&name)).unwrap();
@@ -125,7 +127,7 @@ async fn kill_repeatedly(seed: u64, rounds: usize) {
         if round > 0 {
             ledger.check(&keyward, round - 1, &answers).await;
         }
-        if round == rounds {
+        if round == ROUNDS {
             break;
         }
 
@@ -143,12 +145,9 @@ async fn kill_repeatedly(seed: u64, rounds: usize) {
         answers = ended.into_iter().filter_map(|(write, answer)| Some((write, answer?))).collect();
     }
     assert!(WRITES.iter().all(|write| outcomes.contains(&(*write, true))), "{outcomes:?}");
-    assert!(outcomes.iter().any(|(_, was_answered)| !was_answered), "no kill met a write");
-}
-
-#[tokio::test]
-async fn two_hundred_kills_lose_no_acknowledged_write_and_tear_no_policy_file() {
-    kill_repeatedly(7, 200).await;
+    for write in [Secret, OneFile, SeveralFiles, Rotation] {
+        assert!(outcomes.contains(&(write, false)), "no kill met {write:?}");
+    }
 }
 
 #[tokio::test]
