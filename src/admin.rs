@@ -46,7 +46,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 pub(crate) use access::{Access, Switched};
-pub(crate) use auth::owner_token;
+pub(crate) use auth::{OWNER_VARIABLE, owner_token};
 pub(crate) use documents::Documents;
 pub(crate) use explain::Explanation;
 pub(crate) use generate::Format;

@@ -2,6 +2,7 @@
 
 mod authority;
 pub mod documents;
+mod tidy;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -56,7 +57,7 @@ pub struct App {
     pub rates: Rates,
     /// The memory of the bodies that rules are reading.
     pub inspecting: FairQuota,
-    /// Rings if this node has missed changes that it can no longer read.
+    /// Rings if this node can no longer follow the store.
     pub out_of_step: tokio::sync::Notify,
     pub is_draining: AtomicBool,
     _lock: HomeLock,
@@ -208,41 +209,5 @@ impl App {
     /// What has been taken from the audit records.
     pub async fn save_figures(&self) -> Result<()> {
         self.usage.save().await.and(self.tally.save().await)
-    }
-
-    /// Never ends.
-    pub async fn keep_tidy(&self) {
-        for second in (0..600).cycle() {
-            // Its loss has been logged once.
-            if self.store.is_reachable()
-                && let Err(error) = self.tidy(second == 0).await
-            {
-                tracing::warn!("cannot tidy the store: {error:#}");
-            }
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
-    }
-
-    async fn tidy(&self, thoroughly: bool) -> Result<()> {
-        self.vault.grants.settle(false).await?;
-        self.approvals.expire().await?;
-        self.save_figures().await?;
-        if thoroughly {
-            self.audit_log().forget_before(crate::clock::now() - self.settings.audit.keep.millis()).await?;
-            if let Some(feed) = &self.store.feed {
-                feed.forget_old(&self.store.db).await?;
-            }
-            self.passes.forget_expired().await?;
-            self.tally.forget_old().await?;
-            self.leases.forget_expired().await?;
-            self.rates.forget_old(crate::clock::now());
-            self.logins.retain(|_, login| crate::clock::now() < login.expires_at);
-            let policy = self.policy.current().clone();
-            self.vault.forget_removed(&policy).await?;
-            self.approvals.ledger.forget_old().await?;
-        }
-        let mut recorded = self.recorded_policy.lock().await;
-        let current = self.policy.current().clone();
-        self.record_policy(&mut recorded, current, None).await
     }
 }

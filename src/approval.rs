@@ -8,6 +8,7 @@ mod releases;
 mod spool;
 pub mod webhook;
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 
 use futures_util::future::select_all;
@@ -26,6 +27,7 @@ use crate::crypto::new_id;
 use crate::events::Events;
 use crate::lease::{Lease, Leases};
 use crate::policy::{Email, Reason, ReasonKind};
+use crate::quota::Claim;
 use crate::refusal::{Code, Refusal};
 use crate::settings::Settings;
 use crate::store::{Overtaken, Store};
@@ -75,11 +77,15 @@ pub enum AnswerError {
 
 enum Next {
     Go(Yes),
+    Wait(Vec<Arc<Question>>),
+}
+
+/// Why a step must be taken again.
+enum Detour {
     /// Another node got there first.
-    Again,
+    Overtaken,
     /// Other nodes must be able to show the body before its question opens.
     Share(Arc<Spool>),
-    Wait(Vec<Arc<Question>>),
 }
 
 impl Approvals {
@@ -106,20 +112,13 @@ impl Approvals {
     /// Parks a request until people have answered or `hold` is over. Its questions outlive the wait.
     pub async fn ask(self: &Arc<Self>, parked: Parked) -> Result<Yes, Refusal> {
         let (parked, deadline) = (Arc::new(parked), Instant::now() + self.hold.0);
+        let _expecting = self.ledger.store.expect_news();
         loop {
             // In a task of its own, because a client that leaves must not cut a change short.
             let (approvals, request) = (self.clone(), parked.clone());
             let step = self.ledger.store.runtime.spawn(async move { approvals.step(&request).await }).await;
             let pending = match step.map_err(|error| unavailable(error.into()))?? {
                 Next::Go(yes) => return Ok(yes),
-                Next::Again => continue,
-                Next::Share(body) => {
-                    // The store's connections belong to the main runtime.
-                    let shared =
-                        self.ledger.store.runtime.spawn(body.share(self.expire.millis() + self.hold.millis())).await;
-                    shared.map_err(anyhow::Error::from).flatten().map_err(unavailable)?;
-                    continue;
-                }
                 Next::Wait(pending) => pending,
             };
             let settled = timeout_at(deadline, select_all(pending.iter().map(|question| Box::pin(question.settled()))));
@@ -142,9 +141,24 @@ impl Approvals {
         }
     }
 
+    async fn step(&self, parked: &Parked) -> Result<Next, Refusal> {
+        // Taken before a body is copied, so that only a question can cost the store that much.
+        let mut slot = None;
+        loop {
+            match self.try_step(parked, &mut slot).await? {
+                Break(next) => return Ok(next),
+                Continue(Detour::Overtaken) => {}
+                Continue(Detour::Share(body)) => {
+                    slot = Some(self.take_slot(&parked.lease)?);
+                    body.share(self.expire.millis() + self.hold.millis()).await.map_err(unavailable)?;
+                }
+            }
+        }
+    }
+
     /// Opens the questions that are missing, or spends the yeses once all are in. Spending one sooner would lose it
     /// while another is awaited.
-    async fn step(&self, parked: &Parked) -> Result<Next, Refusal> {
+    async fn try_step(&self, parked: &Parked, slot: &mut Option<Claim>) -> Result<ControlFlow<Next, Detour>, Refusal> {
         self.ledger.store.catch_up().await.map_err(unavailable)?;
         let _turn = self.turn.lock().await;
         let (mut questions, mut unasked, mut yes) = (Vec::<Arc<Question>>::new(), Vec::new(), Yes::default());
@@ -175,18 +189,35 @@ impl Approvals {
             }
         }
         if let Some(body) = parked.body.clone().filter(|body| !unasked.is_empty() && body.must_be_shared()) {
-            return Ok(Next::Share(body));
+            return Ok(Continue(Detour::Share(body)));
         }
         for (approvers, reasons) in question::group(unasked) {
-            pending.push(self.open(parked, approvers, reasons).await?);
+            let slot = slot.take().map_or_else(|| self.take_slot(&parked.lease), Ok)?;
+            match self.open(parked, approvers, reasons, slot).await {
+                Err(error) if error.is::<Overtaken>() => return Ok(Continue(Detour::Overtaken)),
+                opened => pending.push(opened.map_err(unavailable)?),
+            }
         }
         if !pending.is_empty() {
-            return Ok(Next::Wait(pending));
+            return Ok(Break(Next::Wait(pending)));
         }
         match if parked.spends { self.ledger.commit(spending).await } else { Ok(()) } {
-            Err(error) if error.is::<Overtaken>() => Ok(Next::Again),
-            spent => spent.map(|()| Next::Go(yes)).map_err(unavailable),
+            Err(error) if error.is::<Overtaken>() => Ok(Continue(Detour::Overtaken)),
+            spent => spent.map(|()| Break(Next::Go(yes))).map_err(unavailable),
         }
+    }
+
+    /// The right to open a question.
+    fn take_slot(&self, lease: &Lease) -> Result<Claim, Refusal> {
+        lease.check_live(clock::now())?;
+        lease.check_attended()?;
+        let limit = self.open_limit;
+        self.ledger.take_slot(lease, limit).ok_or_else(|| {
+            let message = format!(
+                "This lease has {limit} questions open (`limits.open_questions`). Retry when some are answered."
+            );
+            Refusal::new(Code::RateLimited, message).retry_after(30)
+        })
     }
 
     async fn open(
@@ -194,16 +225,9 @@ impl Approvals {
         parked: &Parked,
         approvers: Vec<Email>,
         reasons: Vec<Reason>,
-    ) -> Result<Arc<Question>, Refusal> {
-        let (Parked { shown, lease, body, .. }, now, limit) = (parked, clock::now(), self.open_limit);
-        lease.check_live(now)?;
-        lease.check_attended()?;
-        let slot = self.ledger.take_slot(lease, limit).ok_or_else(|| {
-            let message = format!(
-                "This lease has {limit} questions open (`limits.open_questions`). Retry when some are answered."
-            );
-            Refusal::new(Code::RateLimited, message).retry_after(30)
-        })?;
+        slot: Claim,
+    ) -> anyhow::Result<Arc<Question>> {
+        let (Parked { shown, lease, body, .. }, now) = (parked, clock::now());
         let asked = Asked {
             id: new_id("ask"),
             request: shown.clone(),
@@ -216,10 +240,7 @@ impl Approvals {
             expires_at: now + self.expire.millis(),
         };
         let question = Ledger::question(asked, lease.clone(), State::Pending, body.clone(), Some(slot));
-        self.ledger
-            .commit(Change::from_iter([Step::new(question.clone(), State::Pending)]))
-            .await
-            .map_err(unavailable)?;
+        self.ledger.commit(Change::from_iter([Step::new(question.clone(), State::Pending)])).await?;
         let url = excerpt(shown.url.split('?').next().unwrap_or_default(), 200);
         tracing::info!(
             "{} asks to {} {url}; answer with `keyward approve {}`",

@@ -31,6 +31,7 @@ pub use ship::Shipper;
 pub use tally::{Counts, Tally};
 pub use usage::{Usage, Use};
 
+use self::files::{AlsoPrinted, Appender};
 use crate::home::Home;
 use crate::policy::Action;
 use crate::refusal::{Code, Refusal};
@@ -155,12 +156,20 @@ struct Waiting {
 }
 
 impl Audit {
-    pub fn open(home: &Home, settings: settings::Audit, usage: Arc<Usage>, tally: Arc<Tally>) -> Result<Self> {
+    /// A log that `is_shipped` needs its files even if it is also printed.
+    pub fn open(
+        home: &Home,
+        settings: settings::Audit,
+        is_shipped: bool,
+        usage: Arc<Usage>,
+        tally: Arc<Tally>,
+    ) -> Result<Self> {
+        let file =
+            || Appender::open(Files::of(home), settings.rotate, is_shipped).context("cannot open state/audit.jsonl");
         let sink: Box<dyn Write + Send> = match settings.output {
+            AuditOutput::Stdout if is_shipped => Box::new(AlsoPrinted(file()?)),
             AuditOutput::Stdout => Box::new(io::stdout()),
-            AuditOutput::File => Box::new(
-                files::Appender::open(Files::of(home), settings.rotate).context("cannot open state/audit.jsonl")?,
-            ),
+            AuditOutput::File => Box::new(file()?),
         };
         Ok(Self { queues: Mutex::default(), output: Mutex::new(Output { sink, unwritten: Vec::new() }), usage, tally })
     }

@@ -82,6 +82,11 @@ pub struct Document {
 }
 
 impl Inspection {
+    /// Whether parsing it takes as long as many small requests.
+    pub fn is_large(&self) -> bool {
+        self.whole.as_ref().is_some_and(|whole| whole.len() > 16 << 10)
+    }
+
     pub fn of(whole: impl Into<Bytes>) -> Self {
         Self { whole: Some(whole.into()), ..Self::default() }
     }

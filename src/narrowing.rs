@@ -45,7 +45,8 @@ impl Narrowings {
 
     /// `None` goes back to the owner's list.
     pub async fn set(&self, agent: &str, subject: &str, hosts: Option<Vec<HostPattern>>) -> Result<()> {
-        let (_turn, mut writing) = (self.writing.lock().await, self.store.write().await?);
+        let _turn = self.writing.lock().await;
+        let mut writing = self.store.write().await?;
         let mut by_agent = HashMap::clone(&self.by_agent.load());
         let own = by_agent.entry(agent.into()).or_default();
         let query = match hosts {

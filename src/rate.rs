@@ -1,6 +1,7 @@
 //! Counting uses of the rules that have a `limit`. The counts are in memory, so a restart clears them.
 
 use std::collections::VecDeque;
+use std::sync::LazyLock;
 
 use dashmap::DashMap;
 
@@ -10,6 +11,8 @@ use crate::refusal::{Code, Refusal};
 
 /// Uses within this part of a window are counted together, as of the last of them, which bounds the memory.
 const SLICES: i64 = 1000;
+
+static CHANGES: LazyLock<Limit> = LazyLock::new(|| Limit::per_minute(120));
 
 /// By the agent or lease, the subject, and the rule's content.
 #[derive(Default)]
@@ -37,7 +40,7 @@ impl Rates {
             let outcome = self.0.entry(key.clone()).or_default().take(limit, *uses, now);
             if let Err(wait) = outcome {
                 taken.into_iter().for_each(|(key, uses)| self.0.alter(&key, |_, own: Uses| own.give_back(uses)));
-                let seconds = u32::try_from(wait / 1000 + 1).unwrap_or(u32::MAX);
+                let seconds = in_seconds(wait);
                 let advice = if *uses > limit.count {
                     "Send fewer calls in one request.".into()
                 } else {
@@ -54,9 +57,22 @@ impl Rates {
         Ok(())
     }
 
+    /// Counts one of an agent's own changes, each of which every node must take over.
+    pub fn take_change(&self, agent: &str, now: i64) -> Result<(), Refusal> {
+        let outcome = self.0.entry((agent.into(), String::new(), String::new())).or_default().take(&CHANGES, 1, now);
+        outcome.map_err(|wait| {
+            let message = format!("An agent may change its hosts {} times a minute. Retry later.", CHANGES.count);
+            Refusal::new(Code::RateLimited, message).retry_after(in_seconds(wait))
+        })
+    }
+
     pub fn forget_old(&self, now: i64) {
         self.0.retain(|_, uses| uses.slices.back().is_some_and(|(until, _)| *until > now));
     }
+}
+
+fn in_seconds(wait: i64) -> u32 {
+    u32::try_from(wait / 1000 + 1).unwrap_or(u32::MAX)
 }
 
 impl Uses {

@@ -35,7 +35,16 @@ impl Settings {
         if home.join(FILE).symlink_metadata().is_err() {
             return Ok(Self::default());
         }
-        SourceFile::read(home, FILE)?.parse()
+        let file = SourceFile::read(home, FILE)?;
+        // A complaint quotes its line, and goes to logs.
+        file.parse().map_err(|_| {
+            let masked =
+                SourceFile::new(FILE, String::from_iter(file.text.split_inclusive('\n').map(without_password)));
+            masked
+                .parse::<Self>()
+                .err()
+                .unwrap_or_else(|| Problem::in_file(FILE, "a URL's password must be percent-encoded"))
+        })
     }
 
     /// `own` are the addresses that this process listens on.
@@ -66,6 +75,15 @@ impl Settings {
         }
         tls::extra_roots(home, &self.upstream).map(drop)
     }
+}
+
+fn without_password(line: &str) -> String {
+    let masked = || {
+        let (scheme, rest) = line.split_once("://")?;
+        let (login, host) = rest.rsplit_once('@')?;
+        Some(format!("{scheme}://{}:PASSWORD@{host}", login.split_once(':')?.0))
+    };
+    masked().unwrap_or_else(|| line.into())
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -166,9 +184,9 @@ impl Default for Store {
 impl Store {
     /// `None` for SQLite.
     pub fn url(&self) -> Option<String> {
-        let written = || self.url.as_ref().map(|url| url.expose_secret().to_owned());
-        let url = std::env::var("KEYWARD_STORE_URL").ok().filter(|url| !url.trim().is_empty()).or_else(written);
-        url.map(|url| url.trim().into())
+        let written = self.url.as_ref().map(|url| url.expose_secret().to_owned());
+        let urls = std::env::var("KEYWARD_STORE_URL").ok().into_iter().chain(written);
+        urls.map(|url| url.trim().to_owned()).find(|url| !url.is_empty())
     }
 }
 

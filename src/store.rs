@@ -5,25 +5,30 @@ mod feed;
 mod keys;
 
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::AnyPoolOptions;
-use sqlx::migrate::Migrator;
-use sqlx::{Any, AnyConnection, AnyPool, Executor, Transaction};
+use sqlx::migrate::{MigrateError, Migrator};
+use sqlx::{Any, AnyConnection, AnyPool, Connection, Executor, Transaction};
 use tokio::runtime::Handle;
 use tokio::sync::RwLockReadGuard;
+use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 pub use feed::{Feed, Topic};
 
 use self::keys::MasterKeys;
-use crate::home::Home;
+use crate::home::{Home, PRIVATE, write_atomically};
+use crate::quota::Claim;
 use crate::refusal::Refusal;
 use crate::settings;
 
 const DATABASE: &str = "keyward.db";
+/// Marks a home that has used a shared store.
+const NODE: &str = "is-node";
 const SQLITE_SESSION: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON";
 /// A node that freezes in the middle of a write must not hold up the others for long.
 const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'";
@@ -49,9 +54,16 @@ pub struct Overtaken;
 /// A transaction that has the store to itself, across all nodes.
 pub struct Writing<'a> {
     transaction: Transaction<'static, Any>,
-    /// The latest notice's id, and whether this write has added to them. `None` if nobody reads notices.
-    notices: Option<(i64, bool)>,
+    /// `None` if no other node reads them.
+    notices: Option<Notices<'a>>,
     hold: Hold<'a>,
+}
+
+struct Notices<'a> {
+    feed: &'a Feed,
+    /// The latest id before this write.
+    before: i64,
+    added: i64,
 }
 
 /// Keeps other nodes' changes out of memory until the writer has put its own there.
@@ -63,17 +75,40 @@ pub struct Hold<'a> {
 impl Store {
     pub async fn open(home: &Home, settings: &settings::Store) -> Result<Self> {
         let store = Self::connect(home, settings, true).await?;
-        let migrated = MIGRATIONS.run(&store.db).await;
-        migrated
-            .with_context(|| format!("the {} store is damaged, or was written by a newer Keyward", store.kind()))?;
+        MIGRATIONS.run(&store.db).await.map_err(|error| match error {
+            MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _) if store.is_shared() => {
+                anyhow!("cannot make Keyward's tables; its role must own the database: {cause}")
+            }
+            error => anyhow!("the {} store is damaged, or was written by a newer Keyward: {error}", store.kind()),
+        })?;
         if let Some(feed) = &store.feed {
             feed.start(&store.db).await?;
         }
         Ok(store)
     }
 
+    /// As [`Self::open`], but it makes none.
+    pub async fn open_existing(home: &Home, settings: &settings::Store) -> Result<Self> {
+        let absent = || {
+            format!("{} has no store yet; is it the right home, with the server's variables?", home.root().display())
+        };
+        ensure!(settings.url().is_some() || home.state(DATABASE).exists() || home.state(NODE).exists(), absent());
+        let store = Self::open(home, settings).await?;
+        ensure!(store.is_used().await, absent());
+        Ok(store)
+    }
+
+    async fn is_used(&self) -> bool {
+        sqlx::query("SELECT name FROM keys").fetch_all(&self.db).await.is_ok_and(|keys| !keys.is_empty())
+    }
+
     async fn connect(home: &Home, settings: &settings::Store, may_make_key: bool) -> Result<Self> {
         let (url, path) = (settings.url(), home.state(DATABASE));
+        // A lost variable must not bring back an old store, with what has been revoked since.
+        ensure!(
+            url.is_some() || !home.state(NODE).exists(),
+            "this home is a node of a shared store, so set KEYWARD_STORE_URL; or, to leave that store, delete state/{NODE}"
+        );
         let keys = MasterKeys::load(home, url.is_some(), may_make_key && !path.exists())?;
         sqlx::any::install_default_drivers();
         let session = if url.is_some() { POSTGRES_SESSION } else { SQLITE_SESSION };
@@ -83,10 +118,21 @@ impl Store {
             Some(url) => {
                 ensure!(
                     url.starts_with("postgres://") || url.starts_with("postgresql://"),
-                    "[store] url starts with postgres://"
+                    "the store's URL (KEYWARD_STORE_URL, or [store] url) must start with postgres://"
                 );
                 let options = options.max_connections(POSTGRES_CONNECTIONS).acquire_timeout(POSTGRES_PATIENCE);
-                options.connect(url).await.context("cannot reach PostgreSQL at [store] url")?
+                // A pool would only say that it has timed out.
+                let first =
+                    timeout(POSTGRES_PATIENCE * 5, AnyConnection::connect(url)).await.map_err(anyhow::Error::from);
+                first
+                    .and_then(|first| Ok(first?))
+                    .context("cannot reach PostgreSQL (KEYWARD_STORE_URL, or [store] url)")?
+                    .close()
+                    .await?;
+                if !home.state(NODE).exists() {
+                    write_atomically(&home.state(NODE), b"", PRIVATE)?;
+                }
+                options.connect_lazy(url)?
             }
             None => {
                 // SQLite has one writer. Keeping it open also keeps the store working when descriptors run out.
@@ -120,6 +166,11 @@ impl Store {
         }
     }
 
+    /// Other nodes' changes arrive sooner while this is held.
+    pub fn expect_news(&self) -> Option<Claim> {
+        self.feed.as_ref()?.waiting.take_one(usize::MAX)
+    }
+
     /// Whether what this node holds in memory is recent enough to act on.
     pub fn check_recent(&self, now: i64) -> Result<(), Refusal> {
         self.feed.as_ref().map_or(Ok(()), |feed| feed.check_recent(now))
@@ -130,9 +181,11 @@ impl Store {
         let Some(feed) = &self.feed else {
             return Ok(Writing { transaction: self.db.begin().await?, notices: None, hold: Hold { _guard: None } });
         };
-        let (hold, mut transaction) = (Hold { _guard: Some(feed.applying.read().await) }, self.db.begin().await?);
+        let hold = Hold { _guard: Some(feed.applying.read().await) };
+        let mut transaction = self.db.begin().await?;
         let latest = sqlx::query_scalar("SELECT value FROM counters WHERE name = 'notices' FOR UPDATE");
-        Ok(Writing { notices: Some((latest.fetch_one(&mut *transaction).await?, false)), transaction, hold })
+        let notices = Notices { feed, before: latest.fetch_one(&mut *transaction).await?, added: 0 };
+        Ok(Writing { notices: Some(notices), transaction, hold })
     }
 
     /// One of Keyward's own keys.
@@ -145,24 +198,32 @@ impl Store {
 
 impl<'a> Writing<'a> {
     pub fn db(&mut self) -> &mut AnyConnection {
+        if let Some(Notices { feed, .. }) = self.notices {
+            feed.statements.fetch_add(1, SeqCst);
+        }
         &mut self.transaction
     }
 
     /// Has every node read this item again.
     pub async fn tell(&mut self, topic: Topic, item: &str) -> Result<()> {
-        let Some((latest, _)) = self.notices else { return Ok(()) };
-        let query = sqlx::query("INSERT INTO notices (id, topic, item) VALUES ($1, $2, $3)");
-        query.bind(latest + 1).bind(serde_json::to_string(&topic)?).bind(item).execute(self.db()).await?;
-        self.notices = Some((latest + 1, true));
+        let Some(notices) = &mut self.notices else { return Ok(()) };
+        notices.added += 1;
+        let query = sqlx::query("INSERT INTO notices VALUES ($1, $2, $3, $4)").bind(notices.before + notices.added);
+        query.bind(serde_json::to_string(&topic)?).bind(item).bind(feed::new_stamp()).execute(self.db()).await?;
         Ok(())
     }
 
+    /// The items that have changed, and that this node has yet to read again.
+    pub async fn unread(&mut self, topic: Topic) -> Result<Vec<String>> {
+        let Some(Notices { feed, .. }) = self.notices else { return Ok(Vec::new()) };
+        let query = sqlx::query_scalar("SELECT item FROM notices WHERE id > $1 AND topic = $2").bind(feed.applied());
+        Ok(query.bind(serde_json::to_string(&topic)?).fetch_all(self.db()).await?)
+    }
+
     pub async fn commit(mut self) -> Result<Hold<'a>> {
-        if let Some((latest, true)) = self.notices {
-            sqlx::query("UPDATE counters SET value = $1 WHERE name = 'notices'")
-                .bind(latest)
-                .execute(self.db())
-                .await?;
+        if let Some(Notices { added: added @ 1.., .. }) = self.notices {
+            let query = sqlx::query("UPDATE counters SET value = value + $1 WHERE name = 'notices'");
+            query.bind(added).execute(self.db()).await?;
         }
         self.transaction.commit().await?;
         Ok(self.hold)

@@ -1,11 +1,13 @@
 //! The kill switch: scopes and subjects that are stopped, whatever policy says.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
+use crate::changes::Changes;
 use crate::policy::Policy;
 use crate::refusal::{Code, Refusal};
 use crate::store::{Store, Topic};
@@ -14,19 +16,23 @@ pub struct Suspensions {
     store: Arc<Store>,
     /// A scope, or a subject's id.
     targets: ArcSwap<BTreeSet<String>>,
-    writing: tokio::sync::Mutex<()>,
+    /// Those that the store has yet to take, with who made each.
+    unstored: Mutex<BTreeMap<String, String>>,
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Suspensions {
     pub async fn load(store: Arc<Store>) -> Result<Self> {
-        let suspensions = Self { store, targets: ArcSwap::default(), writing: Default::default() };
+        let suspensions =
+            Self { store, targets: ArcSwap::default(), unstored: Mutex::default(), turn: Default::default() };
         suspensions.reload().await.map(|()| suspensions)
     }
 
     pub async fn reload(&self) -> Result<()> {
-        let targets: Vec<String> =
+        let stored: Vec<String> =
             sqlx::query_scalar("SELECT target FROM suspensions").fetch_all(&self.store.db).await?;
-        self.targets.store(Arc::new(targets.into_iter().collect()));
+        let unstored = self.unstored.lock();
+        self.targets.store(Arc::new(stored.into_iter().chain(unstored.keys().cloned()).collect()));
         Ok(())
     }
 
@@ -35,26 +41,50 @@ impl Suspensions {
     }
 
     /// It is in force before it is stored, so that it works even when the store does not.
-    pub async fn set(&self, target: &str, suspended: bool) -> Result<()> {
-        let _writing = self.writing.lock().await;
-        let apply = || {
-            let others = |targets: &Arc<BTreeSet<String>>| {
-                targets.iter().filter(|own| *own != target).cloned().collect::<Vec<_>>()
-            };
-            self.targets.rcu(|targets| {
-                BTreeSet::from_iter(others(targets).into_iter().chain(suspended.then(|| target.into())))
-            });
-        };
-        let query = if suspended {
-            apply();
-            "INSERT INTO suspensions (target) VALUES ($1) ON CONFLICT DO NOTHING"
-        } else {
-            "DELETE FROM suspensions WHERE target = $1"
-        };
+    pub async fn suspend(&self, target: &str, by: &str) -> Result<()> {
+        self.change(|targets, unstored| {
+            targets.insert(target.into());
+            unstored.insert(target.into(), by.into());
+        });
+        self.settle().await
+    }
+
+    /// Stores those that are not stored yet.
+    pub async fn settle(&self) -> Result<()> {
+        let _turn = self.turn.lock().await;
+        let unstored = self.unstored.lock().clone();
+        for (target, by) in unstored {
+            let mut writing = self.store.write().await?;
+            let query = sqlx::query("INSERT INTO suspensions (target) VALUES ($1) ON CONFLICT DO NOTHING");
+            let is_news = query.bind(&target).execute(writing.db()).await?.rows_affected() > 0;
+            writing.tell(Topic::Suspensions, "").await?;
+            writing.commit().await.map(|_hold| self.unstored.lock().remove(&target))?;
+            if is_news {
+                Changes(self.store.clone()).record(&by, &format!("suspended {target}")).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn resume(&self, target: &str, by: &str) -> Result<()> {
+        let _turn = self.turn.lock().await;
         let mut writing = self.store.write().await?;
-        sqlx::query(query).bind(target).execute(writing.db()).await?;
+        sqlx::query("DELETE FROM suspensions WHERE target = $1").bind(target).execute(writing.db()).await?;
         writing.tell(Topic::Suspensions, "").await?;
-        writing.commit().await.map(|_hold| apply())
+        let hold = writing.commit().await?;
+        self.change(|targets, unstored| {
+            targets.remove(target);
+            unstored.remove(target);
+        });
+        drop(hold);
+        Changes(self.store.clone()).record(by, &format!("resumed {target}")).await
+    }
+
+    fn change(&self, edit: impl FnOnce(&mut BTreeSet<String>, &mut BTreeMap<String, String>)) {
+        let mut unstored = self.unstored.lock();
+        let mut targets = BTreeSet::clone(&self.targets.load());
+        edit(&mut targets, &mut unstored);
+        self.targets.store(targets.into());
     }
 
     /// Suspending a secret also stops the connections that use it.

@@ -19,14 +19,14 @@ use crate::pass::Session;
 use crate::policy::Email;
 use crate::token::{Holder, Role};
 
-const VARIABLE: &str = "KEYWARD_OWNER_TOKEN";
+pub const OWNER_VARIABLE: &str = "KEYWARD_OWNER_TOKEN";
 const SHORTEST: usize = 16;
 
 /// From the environment, else from `state/owner.token`, which the first start writes.
 pub fn owner_token(home: &Home) -> Result<String> {
     let path = home.state("owner.token");
-    let (source, token) = match std::env::var(VARIABLE) {
-        Ok(token) => (VARIABLE.into(), token),
+    let (source, token) = match std::env::var(OWNER_VARIABLE) {
+        Ok(token) => (OWNER_VARIABLE.into(), token),
         Err(_) => {
             if !path.exists() {
                 write_atomically(&path, format!("{}\n", new_token("kwa")).as_bytes(), PRIVATE)?;

@@ -70,14 +70,12 @@ pub async fn push(
     let after = Arc::new(compiled.map_err(|problem| ApiError::invalid(problem.to_string()))?);
 
     let is_harmless = before.version == after.version || before.documents().next().is_none();
-    let base = sent.version.filter(|_| !is_harmless).or(is_harmless.then(|| before.version.to_string()));
-    documents::replace(&app, &base.unwrap_or_default(), after.clone()).await.map_err(|error| {
-        match error.is::<Overtaken>() {
-            true => ApiError::conflict(
-                "The stored policy has changed since these files were pulled; pull it, and make the change again.",
-            ),
-            false => error.into(),
-        }
+    let base = if is_harmless { before.version.to_string() } else { sent.version.unwrap_or_default() };
+    documents::replace(&app, &base, after.clone()).await.map_err(|error| match error.is::<Overtaken>() {
+        true => ApiError::conflict(
+            "The stored policy has changed since these files were pulled; pull it, and make the change again.",
+        ),
+        false => error.into(),
     })?;
     app.record_policy(&mut recorded, before, None).await?;
     app.record_policy(&mut recorded, after.clone(), Some(&actor.name())).await?;

@@ -219,6 +219,7 @@ pub async fn set_guard(
         .await?;
         approved_by = Some(by);
     }
+    app.rates.take_change(&lease.terms.agent, clock::now())?;
     let is_first = !app.narrowings.agents_that_narrowed(&id).contains(&lease.terms.agent);
     app.narrowings.set(&lease.terms.agent, &id, guard.then(|| hosts.clone())).await?;
     // Only the first, or an agent could fill the change log.

@@ -114,11 +114,11 @@ pub async fn suspend(State(app): State<Arc<App>>, Extension(actor): Extension<Ac
     };
     let missing = "There is no such connection, secret or scope; an agent is written agent:NAME.";
     let target = known.ok_or_else(|| ApiError::not_found(missing))?;
-    let is_news = !app.suspensions.list().contains(&target);
-    app.suspensions.set(&target, true).await?;
-    if is_news {
-        app.changes.record(&actor.name(), &format!("suspended {target}")).await?;
-    }
+    app.suspensions.suspend(&target, &actor.name()).await.map_err(|error| {
+        tracing::error!("cannot store a suspension: {error:#}");
+        let message = "It is in force on this node alone, since the store could not be used. It is stored once that works, unless this node stops first.";
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
+    })?;
     Ok(ok())
 }
 
@@ -126,7 +126,6 @@ pub async fn resume(State(app): State<Arc<App>>, Extension(actor): Extension<Act
     if !app.suspensions.list().contains(&target) {
         return Err(ApiError::not_found("That is not suspended."));
     }
-    app.suspensions.set(&target, false).await?;
-    app.changes.record(&actor.name(), &format!("resumed {target}")).await?;
+    app.suspensions.resume(&target, &actor.name()).await?;
     Ok(ok())
 }

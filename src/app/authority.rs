@@ -50,7 +50,9 @@ pub(super) async fn load(home: &Home, store: &Store) -> Result<Authority> {
 impl App {
     pub(super) async fn reload_authority(&self) -> Result<()> {
         self.authority.store(read(&self.store).await?.context("the CA has gone from the store")?.into());
-        self.publish_authority()
+        // This must not hold up later changes, and the next start tries again.
+        self.publish_authority().unwrap_or_else(|error| tracing::error!("certs/ is out of date: {error:#}"));
+        Ok(())
     }
 
     /// Makes the next CA or, if there is one, switches to it. Says whether it has switched.
@@ -67,7 +69,8 @@ impl App {
         }
         writing.tell(Topic::Authority, "").await?;
         let _hold = writing.commit().await?;
-        self.reload_authority().await.map(|()| !next.is_empty())
+        self.reload_authority().await?;
+        self.publish_authority().map(|()| !next.is_empty())
     }
 
     /// Loading the system's roots is slow, so it is done only for a change.

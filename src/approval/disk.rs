@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use crate::clock;
@@ -16,6 +17,9 @@ use crate::store::Store;
 
 pub const BLOCK: usize = 256 << 10;
 pub const SEALED_BLOCK: usize = BLOCK + SealingKey::OVERHEAD;
+
+/// Bodies must leave most of the store's connections to everything else.
+static COPYING: Semaphore = Semaphore::const_new(2);
 
 pub struct Disk {
     /// `None` if it is in the store alone.
@@ -72,6 +76,7 @@ impl Disk {
         let Some(store) = self.shared.clone() else { return Ok(()) };
         self.is_in_store.store(true, Relaxed);
         for number in 0..length.div_ceil(BLOCK) {
+            let _turn = COPYING.acquire().await?;
             let block = BASE64_STANDARD.encode(self.clone().sealed_block(number, length).await?);
             let query = sqlx::query("INSERT INTO bodies (name, number, block, forget_at) VALUES ($1, $2, $3, $4)");
             query

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use sqlx::AnyExecutor;
 use tokio::sync::watch;
 
 use super::question::{Answer, Asked, Question, State, View};
@@ -18,7 +19,7 @@ use crate::lease::{Lease, Leases};
 use crate::policy::Reason;
 use crate::quota::{Claim, Quota};
 use crate::settings::Settings;
-use crate::store::{Overtaken, Store, Topic};
+use crate::store::{Overtaken, Store, Topic, Writing};
 
 /// How long a question can still be looked up after it expires.
 const KEPT_AFTER_EXPIRY: i64 = 3_600_000;
@@ -114,6 +115,11 @@ impl Ledger {
         Ok(serde_json::from_slice(&self.store.unseal(id, sealed)?)?)
     }
 
+    async fn read(&self, id: &str, db: impl AnyExecutor<'_>) -> Result<Option<Stored<Asked>>> {
+        let query = sqlx::query_scalar("SELECT sealed FROM questions WHERE id = $1").bind(id);
+        query.fetch_optional(db).await?.map(|sealed: String| self.unseal(id, &sealed)).transpose()
+    }
+
     fn restore(
         &self,
         Stored { asked, state, body }: Stored<Asked>,
@@ -132,9 +138,7 @@ impl Ledger {
 
     /// Takes over what another node has made of a question.
     pub async fn reload(&self, id: &str, leases: &Leases, spooler: &Spooler) -> Result<()> {
-        let query = sqlx::query_scalar("SELECT sealed FROM questions WHERE id = $1").bind(id);
-        let Some::<String>(sealed) = query.fetch_optional(&self.store.db).await? else { return Ok(()) };
-        let stored = self.unseal(id, &sealed)?;
+        let Some(stored) = self.read(id, &self.store.db).await? else { return Ok(()) };
         match self.get(id) {
             Some(known) if known.state.borrow().stage() < stored.state.stage() => self.enter(&known, stored.state),
             Some(_) => {}
@@ -200,7 +204,7 @@ impl Ledger {
             .cloned()
     }
 
-    /// A new question is one whose next state is `Pending`. It fails with [`Overtaken`] if another node has moved one on.
+    /// A new question is one whose next state is `Pending`. It fails with [`Overtaken`] if another node got there first.
     pub(super) async fn commit(&self, Change { states, releases }: Change) -> Result<()> {
         let mut writing = self.store.write().await?;
         for release in &releases {
@@ -217,6 +221,7 @@ impl Ledger {
         }
         for Step { question, from, to } in &states {
             let (Asked { id, expires_at, .. }, opens) = (&question.asked, matches!(to, State::Pending));
+            ensure!(!(opens && self.has_twin(&question.asked, &mut writing).await?), Overtaken);
             let body = question.body().filter(|_| opens).map(|body| body.stored());
             let stored = Stored { asked: &question.asked, state: to.clone(), body };
             let query = sqlx::query(
@@ -239,6 +244,17 @@ impl Ledger {
         states.into_iter().for_each(|Step { question, to, .. }| self.enter(&question, to));
         self.outbox.iter().for_each(tokio::sync::Notify::notify_one);
         Ok(())
+    }
+
+    /// Whether another node has just asked about the same request.
+    async fn has_twin(&self, asked: &Asked, writing: &mut Writing<'_>) -> Result<bool> {
+        let identity = &asked.request.identity;
+        for id in writing.unread(Topic::Question).await?.into_iter().filter(|id| self.get(id).is_none()) {
+            if self.read(&id, writing.db()).await?.is_some_and(|other| other.asked.request.identity == *identity) {
+                return Ok(true);
+            }
+        }
+        Ok(asked.reasons.iter().any(|reason| self.find(identity, reason).is_some()))
     }
 
     /// In memory, once it is so in the store.

@@ -83,7 +83,8 @@ pub struct Appender {
 }
 
 impl Appender {
-    pub fn open(files: Files, largest: Size) -> io::Result<Self> {
+    /// With `begins_anew`, no two processes add to one file, even if this home is a copy of another.
+    pub fn open(files: Files, largest: Size, begins_anew: bool) -> io::Result<Self> {
         let mut file = open_for_appending(&files.0.join(CURRENT))?;
         // A crash can leave half a line, which must not spoil the next.
         let mut last = [b'\n'];
@@ -93,13 +94,18 @@ impl Appender {
         if last != [b'\n'] {
             file.write_all(b"\n")?;
         }
-        Ok(Self { files, file, largest, is_in_line: false })
+        let mut appender = Self { files, file, largest, is_in_line: false };
+        if begins_anew {
+            appender.rotate_at(Size(0))?;
+        }
+        Ok(appender)
     }
 
-    fn rotate_if_due(&mut self) -> io::Result<()> {
+    /// Or on a new day.
+    fn rotate_at(&mut self, largest: Size) -> io::Result<()> {
         let (written, current) = (self.file.metadata()?, self.files.0.join(CURRENT));
         if written.len() == 0
-            || (written.len() < self.largest.0 as u64 && written.mtime() / DAY >= clock::now() / 1000 / DAY)
+            || (written.len() < largest.0 as u64 && written.mtime() / DAY >= clock::now() / 1000 / DAY)
         {
             return Ok(());
         }
@@ -120,10 +126,25 @@ fn open_for_appending(path: &Path) -> io::Result<File> {
 impl Write for Appender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if !self.is_in_line {
-            self.rotate_if_due()?;
+            self.rotate_at(self.largest)?;
         }
         let written = self.file.write(bytes)?;
         self.is_in_line = bytes.get(..written).is_some_and(|part| !part.ends_with(b"\n"));
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub struct AlsoPrinted(pub Appender);
+
+impl Write for AlsoPrinted {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.0.write(bytes)?;
+        // The file has it, and a second try would put it there twice.
+        let _ = io::stdout().write_all(bytes.split_at(written).0);
         Ok(written)
     }
 

@@ -1,18 +1,18 @@
 //! Copying this node's audit log to a shared store, each line once. The file is the buffer while the store is away.
 
-use std::fs;
-use std::io::Write;
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
-use super::files::Files;
+use super::files::{Files, Part};
 use crate::clock;
-use crate::crypto::new_id;
-use crate::home::{Home, PRIVATE, write_atomically};
+use crate::crypto::sha256;
+use crate::home::Home;
 use crate::store::Store;
 
 const EVERY: Duration = Duration::from_millis(200);
@@ -21,21 +21,29 @@ const AT_ONCE: u64 = 4 << 20;
 /// A row ends at the first line end past this.
 const ROW: usize = 64 << 10;
 
+/// For a connection that has gone silent.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// A record's time and id are within this.
+const NAMING_BYTES: usize = 96;
+
 pub struct Shipper {
     store: Arc<Store>,
     files: Files,
-    node: String,
-    /// Whether the lines also go to standard output.
-    prints: bool,
+}
+
+/// A file that holds more than the store has of it.
+struct Unshipped {
+    file: File,
+    /// A digest of its first bytes, so that it stays the same when the file is renamed or copied.
+    name: String,
+    shipped: u64,
+    length: u64,
+    is_newest: bool,
 }
 
 impl Shipper {
-    pub fn new(home: &Home, store: Arc<Store>, prints: bool) -> Result<Self> {
-        let path = home.state("node.id");
-        if !path.exists() {
-            write_atomically(&path, new_id("node").as_bytes(), PRIVATE)?;
-        }
-        Ok(Self { store, files: Files::of(home), node: fs::read_to_string(path)?, prints })
+    pub fn new(home: &Home, store: Arc<Store>) -> Self {
+        Self { store, files: Files::of(home) }
     }
 
     /// Never ends.
@@ -51,24 +59,49 @@ impl Shipper {
     }
 
     pub async fn ship_all(&self) -> Result<()> {
-        while self.ship().await? {}
+        while timeout(PATIENCE, self.ship()).await?? {}
         Ok(())
+    }
+
+    /// Files are shipped in order, so those before one that has been begun are done.
+    async fn oldest_unshipped(&self) -> Result<Option<Unshipped>> {
+        let mut oldest = None;
+        for (age, part) in self.files.parts()?.rev().enumerate() {
+            let (Part { file, span }, mut start) = (part?, [0; NAMING_BYTES]);
+            let length = span.end - span.start;
+            if length < NAMING_BYTES as u64 {
+                continue;
+            }
+            file.read_exact_at(&mut start, 0)?;
+            let name = hex::encode(sha256(start));
+            let query = sqlx::query_scalar("SELECT length FROM shipped WHERE file = $1").bind(&name);
+            let shipped = query.fetch_optional(&self.store.db).await?.map_or(0, |length: i64| length as u64);
+            if shipped < length {
+                oldest = Some(Unshipped { file, name, shipped, length, is_newest: age == 0 });
+            }
+            if shipped > 0 {
+                break;
+            }
+        }
+        Ok(oldest)
     }
 
     /// Whether there may be more.
     async fn ship(&self) -> Result<bool> {
-        let query = sqlx::query_scalar("SELECT length FROM shipped WHERE node = $1").bind(&self.node);
-        let (shipped, files): (i64, _) = (query.fetch_optional(&self.store.db).await?.unwrap_or(0), self.files.clone());
-        let Some((lines, end, has_more)) = spawn_blocking(move || lines_after(&files, shipped as u64)).await?? else {
+        let Some(next) = self.oldest_unshipped().await? else { return Ok(false) };
+        let (read, Unshipped { name, shipped, length, is_newest, .. }) =
+            spawn_blocking(|| (next.lines(), next)).await?;
+        let (lines, end) = read?;
+        if end == shipped {
             return Ok(false);
-        };
+        }
 
         let mut transaction = self.store.db.begin().await?;
         // A commit whose answer was lost may have landed since.
         let query = sqlx::query(
-            "INSERT INTO shipped VALUES ($1, $2) ON CONFLICT (node) DO UPDATE SET length = $2 WHERE shipped.length = $3",
+            "INSERT INTO shipped VALUES ($1, $2) ON CONFLICT (file) DO UPDATE SET length = $2 WHERE shipped.length = $3",
         );
-        if query.bind(&self.node).bind(end as i64).bind(shipped).execute(&mut *transaction).await?.rows_affected() == 0
+        if query.bind(name).bind(end as i64).bind(shipped as i64).execute(&mut *transaction).await?.rows_affected() == 0
         {
             return Ok(true);
         }
@@ -85,10 +118,7 @@ impl Shipper {
             start += row.len() as i64;
         }
         transaction.commit().await?;
-        if self.prints {
-            spawn_blocking(move || std::io::stdout().write_all(lines.as_bytes())).await??;
-        }
-        Ok(has_more)
+        Ok(!is_newest || shipped + AT_ONCE < length)
     }
 }
 
@@ -105,28 +135,15 @@ fn rows(mut lines: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Some whole lines, where they end, and whether others follow.
-fn lines_after(files: &Files, offset: u64) -> Result<Option<(String, u64, bool)>> {
-    let (mut unshipped, mut length) = (None, None);
-    for part in files.parts()?.rev() {
-        let part = part?;
-        // A log that is shorter than what has been shipped was emptied by hand, and starts afresh.
-        let is_fresh = *length.get_or_insert(part.span.end) < offset;
-        if part.span.end > offset || is_fresh {
-            unshipped = Some((if is_fresh { part.span.start } else { part.span.start.max(offset) }, part))
-                .filter(|(start, part)| *start < part.span.end)
-                .or(unshipped);
-        } else {
-            break;
-        }
+impl Unshipped {
+    /// Some whole lines, and where they end.
+    fn lines(&self) -> Result<(String, u64)> {
+        let mut bytes = vec![0; AT_ONCE.min(self.length - self.shipped) as usize];
+        self.file.read_exact_at(&mut bytes, self.shipped)?;
+        // Only the very last line may still be on its way.
+        let is_last = self.is_newest && self.shipped + AT_ONCE >= self.length;
+        bytes.truncate(memchr::memrchr(b'\n', &bytes).map_or(if is_last { 0 } else { bytes.len() }, |last| last + 1));
+        // A crash can leave zeros or half a character, and PostgreSQL takes neither.
+        Ok((String::from_utf8_lossy(&bytes).replace('\0', " "), self.shipped + bytes.len() as u64))
     }
-    let Some((start, part)) = unshipped else { return Ok(None) };
-    let mut bytes = vec![0; AT_ONCE.min(part.span.end - start) as usize];
-    part.file.read_exact_at(&mut bytes, start - part.span.start)?;
-    let is_last = Some(start + bytes.len() as u64) == length;
-    // Only the newest line may still be on its way.
-    bytes.truncate(memchr::memrchr(b'\n', &bytes).map_or(if is_last { 0 } else { bytes.len() }, |last| last + 1));
-    // A crash can leave zeros or half a character, and PostgreSQL takes neither.
-    let text = String::from_utf8_lossy(&bytes).replace('\0', " ");
-    Ok((!bytes.is_empty()).then_some((text, start + bytes.len() as u64, !is_last)))
 }

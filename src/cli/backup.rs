@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context as _, Result, anyhow, ensure};
 use serde_json::json;
 use tempfile::NamedTempFile;
+use toml_edit::DocumentMut;
 
 use super::{Context, policy};
 use crate::app::documents;
@@ -30,12 +31,17 @@ pub async fn backup(context: &Context, file: &Path) -> Result<()> {
     let home = own_home(context)?;
     ensure!(!file.exists(), "{} exists, and a backup never overwrites", file.display());
     let settings = Settings::load(home.root())?;
-    let store = Store::open(&home, &settings.store).await?;
+    let store = Store::open_existing(&home, &settings.store).await?;
     let mut files = by_name(match store.is_shared() {
         true => documents::read(&store.db).await?,
         false => LivePolicy::files(home.root(), settings.limits.policy)?,
     });
-    files.extend(fs::read_to_string(home.root().join(settings::FILE)).ok().map(|text| (settings::FILE.into(), text)));
+    if let Ok(text) = fs::read_to_string(home.root().join(settings::FILE)) {
+        // That URL may hold a password, and would aim a restored home at the old database.
+        let mut document: DocumentMut = text.parse()?;
+        let url = document.get_mut("store").and_then(|store| store.as_table_like_mut()?.remove("url"));
+        files.insert(settings::FILE.into(), if url.is_some() { document.to_string() } else { text });
+    }
 
     let folder = std::path::absolute(file)?.with_file_name("");
     let mut out = BufWriter::new(
@@ -77,5 +83,7 @@ pub async fn restore(context: &Context, file: &Path) -> Result<()> {
         saved.iter().try_for_each(|text| write_atomically(&settings_file, text.as_bytes(), PRIVATE))
     };
     let rows = reader.restore((&home, &settings.store), &files, write_files).await?;
-    context.print(&json!({ "rows": rows }), || format!("Restored {} into {}.\n", file.display(), home.root().display()))
+    context.print(&json!({ "rows": rows }), || {
+        format!("Restored {} into {}. Its commands need the same master key.\n", file.display(), home.root().display())
+    })
 }

@@ -25,7 +25,8 @@ pub async fn warnings(client: &Client, policy: &Policy) -> Result<BTreeSet<Strin
 
 pub async fn run(context: &Context, replays: bool) -> Result<()> {
     let home = context.home()?;
-    let policy = load(&home, &Settings::load(home.root())?)?;
+    let settings = Settings::load(home.root())?;
+    let policy = load(&home, &settings)?;
     let warnings = warnings(&Client::new(context).await?, &policy).await?;
 
     let subjects = policy.subjects();
@@ -39,8 +40,12 @@ pub async fn run(context: &Context, replays: bool) -> Result<()> {
     });
     context.print(&report, || {
         let warnings: String = warnings.iter().map(|warning| format!("warning: {warning}\n")).collect();
+        let shared = settings
+            .store
+            .url()
+            .map_or("", |_| "These are this home's files; `keyward policy push` puts them in force.\n");
         format!(
-            "{warnings}The policy loads. Connections: {}. Rules: {rules}. Tests passed: {}.\n{differences}",
+            "{warnings}The policy loads. Connections: {}. Rules: {rules}. Tests passed: {}.\n{shared}{differences}",
             connections.len(),
             policy.tests
         )

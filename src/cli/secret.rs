@@ -132,7 +132,7 @@ pub async fn run(context: &Context, command: Command) -> Result<()> {
             }
             let within = options.bundle.map(|bundle| format!(" in the bundle {bundle}")).unwrap_or_default();
             let next = if uses.grant.is_none() {
-                "No agent is granted them by this; --grant and --hosts do that.\n"
+                "No agent is granted them by this; a connection, or --grant and --hosts, does that.\n"
             } else {
                 ""
             };

@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
@@ -27,7 +28,8 @@ use crate::pass::LINK_LIFE;
 use crate::proxy::Proxy;
 use crate::settings::{AuditOutput, Settings, reachable};
 
-const LAST_WRITES: std::time::Duration = std::time::Duration::from_secs(10);
+const LAST_REFRESH: Duration = Duration::from_secs(70);
+const LAST_WRITES: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Options {
@@ -93,12 +95,9 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     let app = App::open(home, lock, settings, Some(dialer.clone()), temporary).await?;
     app.settings.check(app.home.root(), &app.policy.current())?;
     app.publish_bundle(&roots)?;
-    let (mut to_log, prints) = (app.settings.audit, app.settings.audit.output == AuditOutput::Stdout);
-    let shipper = app.store.is_shared().then(|| Shipper::new(&app.home, app.store.clone(), prints)).transpose()?;
-    if shipper.is_some() {
-        to_log.output = AuditOutput::File;
-    }
-    let audit = Arc::new(Audit::open(&app.home, to_log, app.usage.clone(), app.tally.clone())?);
+    let shipper = app.store.is_shared().then(|| Shipper::new(&app.home, app.store.clone()));
+    let audit = Audit::open(&app.home, app.settings.audit, shipper.is_some(), app.usage.clone(), app.tally.clone())?;
+    let audit = Arc::new(audit);
     app.tokens.admit_owner(&admin::owner_token(&app.home)?);
     app.tokens.admit_owner(&running.token);
     let router = admin::router(app.clone());
@@ -165,13 +164,14 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("this node has missed changes that the store no longer lists, so it starts afresh")]
+#[error("this node cannot follow the store any more, so it starts afresh")]
 struct OutOfStep;
 
 async fn save_what_is_left(app: &App, shipper: Option<Shipper>) {
     // The answer to a refresh may hold the only copy of the next refresh token.
-    let grants = app.vault.grants.settle(true).await;
+    let grants = timeout(LAST_REFRESH, app.vault.grants.settle(true)).await.map_err(anyhow::Error::from).flatten();
     let records = async {
+        app.suspensions.settle().await?;
         app.save_figures().await?;
         OptionFuture::from(shipper.as_ref().map(Shipper::ship_all)).await.unwrap_or(Ok(()))
     };
@@ -194,8 +194,10 @@ fn greet(app: &App, running: &Running, link: &str) -> Result<()> {
         true => format!("keyward policy push        puts the rules in {home}/policies/ in force on all nodes"),
         false => format!("keyward check              checks the rules that you write in {home}/policies/main.toml"),
     };
+    let token =
+        if std::env::var_os(admin::OWNER_VARIABLE).is_some() { admin::OWNER_VARIABLE } else { "state/owner.token" };
     let greeting = format!(
-        "Keyward is serving {home}\n  proxy  {}\n  admin  {}  (its token is in state/owner.token)\n\n\
+        "Keyward is serving {home}\n  proxy  {}\n  admin  {}  (its token is in {token})\n\n\
          Open the console within {LINK_LIFE}, or get another link with `keyward console`:\n  {link}\n\n\
          Next, in another terminal:\n  \
          keyward secret set NAME    stores a key\n  \
@@ -205,7 +207,7 @@ fn greet(app: &App, running: &Running, link: &str) -> Result<()> {
     );
     match app.settings.audit.output {
         AuditOutput::File => print(&greeting)?,
-        AuditOutput::Stdout => eprint!("{greeting}"),
+        AuditOutput::Stdout => tracing::info!("{greeting}"),
     }
     Ok(())
 }

@@ -22,7 +22,19 @@ const POLL: Duration = Duration::from_millis(50);
 pub struct Grants {
     store: Arc<Store>,
     /// For each line: this node's right to spend its token, and what the store has yet to take.
-    turns: DashMap<String, Arc<Mutex<Option<Grant>>>>,
+    turns: DashMap<String, Arc<Mutex<Option<Outcome>>>>,
+}
+
+/// What became of a claim.
+struct Outcome {
+    grant: Grant,
+    basis: Basis,
+}
+
+/// The line as a claim left it in the store.
+struct Basis {
+    refresh_token: String,
+    claimed_until: i64,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -46,7 +58,8 @@ pub struct Access {
 pub struct Claim<'a> {
     grants: &'a Grants,
     line: String,
-    unsaved: OwnedMutexGuard<Option<Grant>>,
+    unsaved: OwnedMutexGuard<Option<Outcome>>,
+    basis: Basis,
     pub grant: Grant,
 }
 
@@ -65,15 +78,16 @@ impl Grants {
         let mut unsaved = turn.lock_owned().await;
         self.save(&line, &mut unsaved).await?;
         loop {
-            if let Some(mut grant) = self.try_claim(&line, secret, first).await? {
+            if let Some((mut grant, claimed_until)) = self.try_claim(&line, secret, first).await? {
+                let basis = Basis { refresh_token: grant.refresh_token.clone(), claimed_until };
                 grant.access.take_if(|_| !self.store.is_shared());
-                return Ok(Claim { grants: self, line, unsaved, grant });
+                return Ok(Claim { grants: self, line, unsaved, basis, grant });
             }
             tokio::time::sleep(POLL).await;
         }
     }
 
-    async fn try_claim(&self, line: &str, secret: &str, first: &str) -> Result<Option<Grant>> {
+    async fn try_claim(&self, line: &str, secret: &str, first: &str) -> Result<Option<(Grant, i64)>> {
         let (mut writing, now) = (self.store.write().await?, clock::now());
         let query = sqlx::query_scalar(
             "INSERT INTO grants (line, secret, sealed, claimed_until) VALUES ($1, $2, $3, $4) ON CONFLICT (line) \
@@ -81,23 +95,26 @@ impl Grants {
         );
         let unspent = self.seal(line, &Grant { refresh_token: first.into(), access: None })?;
         // A lone node that has restarted need not wait for itself.
-        let query = query
-            .bind(line)
-            .bind(secret)
-            .bind(unspent)
-            .bind(if self.store.is_shared() { now + CLAIM } else { 0 })
-            .bind(now);
+        let until = if self.store.is_shared() { now + CLAIM } else { 0 };
+        let query = query.bind(line).bind(secret).bind(unspent).bind(until).bind(now);
         let claimed: Vec<String> = query.fetch_all(writing.db()).await?;
         let _hold = writing.commit().await?;
-        claimed.first().map(|sealed| self.unseal(line, sealed)).transpose()
+        claimed.first().map(|sealed| Ok((self.unseal(line, sealed)?, until))).transpose()
     }
 
-    /// This also ends the claim.
-    async fn save(&self, line: &str, unsaved: &mut Option<Grant>) -> Result<()> {
-        let Some(grant) = unsaved else { return Ok(()) };
+    /// This also ends the claim. A late one undoes nothing that another node has done since.
+    async fn save(&self, line: &str, unsaved: &mut Option<Outcome>) -> Result<()> {
+        let Some(Outcome { grant, basis }) = unsaved else { return Ok(()) };
         let mut writing = self.store.write().await?;
-        let query = sqlx::query("UPDATE grants SET sealed = $2, claimed_until = 0 WHERE line = $1");
-        query.bind(line).bind(self.seal(line, grant)?).execute(writing.db()).await?;
+        let query = sqlx::query_as("SELECT sealed, claimed_until FROM grants WHERE line = $1").bind(line);
+        if let Some::<(String, i64)>((stored, until)) = query.fetch_optional(writing.db()).await? {
+            let still_claims = until == basis.claimed_until;
+            let is_newest = self.unseal(line, &stored)?.refresh_token == basis.refresh_token
+                || (still_claims && grant.refresh_token != basis.refresh_token);
+            let query = sqlx::query("UPDATE grants SET sealed = $2, claimed_until = $3 WHERE line = $1").bind(line);
+            let query = query.bind(if is_newest { self.seal(line, grant)? } else { stored });
+            query.bind(if still_claims { 0 } else { until }).execute(writing.db()).await?;
+        }
         writing.commit().await.map(|_hold| *unsaved = None)
     }
 
@@ -130,7 +147,7 @@ impl Grants {
 impl Claim<'_> {
     /// Stores the grant as it now is.
     pub async fn release(mut self) -> Result<()> {
-        *self.unsaved = Some(self.grant);
+        *self.unsaved = Some(Outcome { grant: self.grant, basis: self.basis });
         self.grants.save(&self.line, &mut self.unsaved).await
     }
 }

@@ -2,19 +2,23 @@
 
 use std::error::Error;
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::FutureExt;
+use futures_util::future::{Either, select};
 use http::{Request, Response};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::{BoxError, Destination, Dialer, Io, Window};
 use crate::quota::{Claim, Quota};
@@ -23,6 +27,8 @@ use crate::refusal::{Code, Refusal};
 /// Under the five seconds after which Node and Apache close an idle connection.
 const HTTP1_IDLE: Duration = Duration::from_secs(4);
 const HTTP2_IDLE: Duration = Duration::from_secs(50);
+/// For a connection that no request uses any more.
+const LONGEST_STALL: Duration = Duration::from_secs(2);
 const IDLE_PER_DESTINATION: usize = 256;
 const STREAMS_PER_CONNECTION: usize = 100;
 const RESPONSE_HEAD: u32 = 256 << 10;
@@ -39,9 +45,15 @@ struct Connections<B> {
 }
 
 struct Open<B> {
-    idle: Vec<(http1::SendRequest<B>, Instant)>,
+    idle: Vec<(Exclusive<B>, Instant)>,
     shared: Vec<Shared<B>>,
     speaks_http1: bool,
+}
+
+struct Exclusive<B> {
+    sender: http1::SendRequest<B>,
+    /// Dropping it tells the connection's task that nobody waits for it.
+    _wanted: oneshot::Sender<()>,
 }
 
 struct Shared<B> {
@@ -62,7 +74,7 @@ pub struct Pooled<B> {
 }
 
 enum Sender<B> {
-    Http1(http1::SendRequest<B>),
+    Http1(Exclusive<B>),
     Http2 { sender: http2::SendRequest<B>, streams: Quota, _stream: Option<Claim> },
 }
 
@@ -139,7 +151,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
         };
         destinations.retain(|_, connections| {
             let mut open = connections.open.lock();
-            open.idle.retain(|(sender, since)| keep(!sender.is_closed() && since.elapsed() < HTTP1_IDLE));
+            open.idle.retain(|(idle, since)| keep(!idle.sender.is_closed() && since.elapsed() < HTTP1_IDLE));
             open.shared.retain_mut(|shared| {
                 !shared.sender.is_closed()
                     && (shared.streams.used() > 0
@@ -160,7 +172,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connectio
             .find_map(Shared::stream);
         let sender = stream.or_else(|| {
             // One that is not ready is still sending a body that its origin answered early.
-            let ready = open.idle.iter().rposition(|(sender, _)| sender.is_ready())?;
+            let ready = open.idle.iter().rposition(|(idle, _)| idle.sender.is_ready())?;
             Some(Sender::Http1(open.idle.remove(ready).0))
         })?;
         Some(Pooled { sender, home: self.clone(), reused: true, reusable: true })
@@ -195,8 +207,26 @@ async fn start_http1<B: Body<Data = Bytes, Error = BoxError> + Send + 'static>(i
     let mut builder = http1::Builder::new();
     builder.preserve_header_case(true).title_case_headers(true).max_header_size(RESPONSE_HEAD as usize);
     let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
-    tokio::spawn(connection.with_upgrades());
-    Ok(Sender::Http1(sender))
+    let (wanted, unwanted) = oneshot::channel();
+    tokio::spawn(async move {
+        if let Either::Right((_, connection)) = select(pin!(connection.with_upgrades()), unwanted).await {
+            until_stalled(connection).await;
+        }
+    });
+    Ok(Sender::Http1(Exclusive { sender, _wanted: wanted }))
+}
+
+/// hyper sends what is left of a request before it closes, which never ends if the origin has stopped reading.
+async fn until_stalled(mut connection: impl Future + Unpin) {
+    let mut stall = pin!(tokio::time::sleep(LONGEST_STALL));
+    poll_fn(|cx| {
+        if connection.poll_unpin(cx).is_ready() || stall.poll_unpin(cx).is_ready() {
+            return Poll::Ready(());
+        }
+        stall.as_mut().reset(tokio::time::Instant::now() + LONGEST_STALL);
+        stall.poll_unpin(cx)
+    })
+    .await;
 }
 
 impl<B> Shared<B> {
@@ -214,7 +244,7 @@ impl<B: Body + 'static> Pooled<B> {
 
     pub async fn send(&mut self, request: Request<B>) -> Result<Response<Incoming>, Failure> {
         match &mut self.sender {
-            Sender::Http1(sender) => sender.try_send_request(request).await.map_err(Failure::from),
+            Sender::Http1(Exclusive { sender, .. }) => sender.try_send_request(request).await.map_err(Failure::from),
             Sender::Http2 { sender, streams, .. } => sender.try_send_request(request).await.map_err(|error| {
                 let failure = Failure::from(error);
                 if !failure.error.is_user() && h2_cause(&failure.error).is_none_or(|cause| !cause.is_reset()) {

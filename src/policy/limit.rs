@@ -16,6 +16,12 @@ pub struct Limit {
     text: String,
 }
 
+impl Limit {
+    pub fn per_minute(count: usize) -> Self {
+        Self { count, window: Span::seconds(60), text: format!("{count}/m") }
+    }
+}
+
 impl FromStr for Limit {
     type Err = &'static str;
 

@@ -75,6 +75,10 @@ async fn permit(
     let mut read: Option<Box<Inspection>> = None;
     loop {
         let verdict = {
+            let _turn = match read.as_ref().is_some_and(|read| read.is_large()) {
+                true => Some(Box::pin(exchange.link.worker.take_turn(&lease.terms.agent)).await),
+                false => None,
+            };
             let policy = app.policy.current();
             let verdict = decide(exchange, caller, target, &policy, read.as_deref());
             let suspension = app.suspensions.check(&policy, &lease.terms.agent, verdict.subject().map(|id| &**id));

@@ -5,10 +5,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use tokio::runtime::{Builder, Handle};
+use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 
 use super::exchange::Exchange;
@@ -54,9 +56,18 @@ pub struct Worker {
     pub pool: Pool<Attempt>,
     pub audit: Arc<Queue>,
     pub under_way: Mutex<Slab<Weak<Exchange>>>,
+    turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Worker {
+    /// For work that keeps this thread long. An agent does one such piece at a time, and all else that is ready goes first.
+    pub async fn take_turn(&self, agent: &str) -> OwnedMutexGuard<()> {
+        let turn = self.turns.lock().entry(agent.into()).or_default().clone();
+        let turn = turn.lock_owned().await;
+        tokio::task::yield_now().await;
+        turn
+    }
+
     pub fn start(
         shared: Arc<Shared>,
         audit: Arc<Queue>,
@@ -65,8 +76,8 @@ impl Worker {
         // Looking for new input less often lets more requests share each write to an origin.
         let runtime = Builder::new_current_thread().enable_all().event_interval(255).build()?;
         let pool = Pool::new(shared.dialer.clone());
-        let worker =
-            Arc::new(Self { shared, runtime: runtime.handle().clone(), pool, audit, under_way: Mutex::default() });
+        let (under_way, turns) = Default::default();
+        let worker = Arc::new(Self { shared, runtime: runtime.handle().clone(), pool, audit, under_way, turns });
         let own = worker.clone();
         let thread = std::thread::Builder::new().name("worker".into()).spawn(move || {
             runtime.block_on(stop.run_until_cancelled(own.review()));

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Column, Executor, Row, ValueRef};
 
-use super::{MIGRATIONS, Store};
+use super::{MIGRATIONS, Store, keys};
 use crate::home::Home;
 use crate::settings;
 
@@ -93,9 +93,10 @@ impl<R: BufRead> Reader<R> {
         finish: impl FnOnce() -> Result<()>,
     ) -> Result<usize> {
         let store = Store::connect(home, settings, false).await?;
-        let is_used =
-            sqlx::query("SELECT name FROM keys").fetch_optional(&store.db).await.is_ok_and(|row| row.is_some());
-        ensure!(!is_used, "this store is in use, and a restore never overwrites; restore into a new home or database");
+        ensure!(
+            !store.is_used().await,
+            "this store is in use, and a restore never overwrites; restore into a new home or database"
+        );
         // Rows go in as the format that they were taken from, and later migrations then treat them as any others.
         MIGRATIONS.run_to(self.heading.format, &store.db).await?;
         let (mut transaction, mut count) = (store.db.begin().await?, 0);
@@ -106,10 +107,10 @@ impl<R: BufRead> Reader<R> {
                 Some(Line::End(total)) if total == count => break,
                 _ => bail!("the backup is damaged or cut short, at line {}", count + 2),
             };
-            if let ("keys", Some(Value::String(name)), Some(Value::String(sealed))) =
-                (&*table, row.get("name"), row.get("sealed"))
-            {
-                store.unseal(name, sealed).context("a restore needs the master key that the backup was made under")?;
+            if let Some((purpose, sealed)) = keys::sealed_in(&table, &row) {
+                store
+                    .unseal(&purpose, sealed)
+                    .context("a restore needs the master key that the backup was made under")?;
             }
             insert(&mut transaction, &table, &row).await?;
             count += 1;

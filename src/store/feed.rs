@@ -3,21 +3,29 @@
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sqlx::AnyPool;
 use tokio::sync::{Notify, RwLock, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::clock;
 use crate::config::Span;
+use crate::crypto::random;
+use crate::quota::Quota;
 use crate::refusal::{Code, Refusal};
 
 const POLL: Duration = Duration::from_millis(100);
+/// While a request waits for a person, who may answer on another node.
+const EAGER_POLL: Duration = Duration::from_millis(10);
 /// For a database that has gone silent.
 const PATIENCE: Duration = Duration::from_secs(5);
-const AT_ONCE: i64 = 200;
+/// Longer than the database lets a statement wait for the write lock.
+const LONGEST_STATEMENT: Duration = Duration::from_secs(18);
+const AT_ONCE: usize = 200;
 const KEPT: i64 = 100_000;
+const UNREACHABLE: &str = "the store cannot be reached";
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,34 +41,72 @@ pub enum Topic {
     Authority,
 }
 
+/// Tells a notice from all others.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Mark {
+    id: i64,
+    stamp: i64,
+}
+
+#[derive(Clone, Copy)]
+struct Polled {
+    number: u64,
+    succeeded: bool,
+}
+
+#[derive(PartialEq)]
+enum Standing {
+    InStep,
+    /// The notice that this node has got to is gone: it is too old, or the database has been put back.
+    Lost,
+}
+
 pub struct Feed {
     grace: Span,
     /// The latest notice that is in force here.
-    applied: AtomicI64,
+    applied: Mutex<Mark>,
     /// When this node last had all of them.
     complete_at: AtomicI64,
     polls_begun: AtomicU64,
-    /// The latest poll that has ended, and whether it succeeded.
-    polled: watch::Sender<(u64, bool)>,
+    /// The latest poll that has ended.
+    polled: watch::Sender<Polled>,
     poll_now: Notify,
+    /// The requests that wait for a notice.
+    pub(super) waiting: Quota,
     pub(super) applying: RwLock<()>,
+    /// How many this node's writes have begun.
+    pub(super) statements: AtomicU64,
+}
+
+pub(super) fn new_stamp() -> i64 {
+    i64::from_le_bytes(random())
 }
 
 impl Feed {
     pub(super) fn new(grace: Span) -> Self {
-        let (applied, complete_at, polls_begun, poll_now, applying) = Default::default();
-        Self { grace, applied, complete_at, polls_begun, polled: watch::Sender::new((0, true)), poll_now, applying }
+        let (applied, complete_at, polls_begun, poll_now, waiting, applying, statements) = Default::default();
+        let polled = watch::Sender::new(Polled { number: 0, succeeded: true });
+        Self { grace, applied, complete_at, polls_begun, polled, poll_now, waiting, applying, statements }
     }
 
     /// Before anything is loaded, so that no change falls between the two.
     pub(super) async fn start(&self, db: &AnyPool) -> Result<()> {
         self.complete_at.store(clock::now(), SeqCst);
-        self.applied.store(latest(db).await?, SeqCst);
+        let first =
+            "INSERT INTO notices SELECT value, '', '', $1 FROM counters WHERE name = 'notices' ON CONFLICT DO NOTHING";
+        sqlx::query(first).bind(new_stamp()).execute(db).await?;
+        let (id, stamp) =
+            sqlx::query_as("SELECT id, stamp FROM notices ORDER BY id DESC LIMIT 1").fetch_one(db).await?;
+        *self.applied.lock() = Mark { id, stamp };
         Ok(())
     }
 
+    pub(super) fn applied(&self) -> i64 {
+        self.applied.lock().id
+    }
+
     pub fn is_reachable(&self) -> bool {
-        self.polled.borrow().1
+        self.polled.borrow().succeeded
     }
 
     pub(super) fn check_recent(&self, now: i64) -> Result<(), Refusal> {
@@ -74,67 +120,97 @@ impl Feed {
 
     /// Callers share polls, so a flood of them keeps one query running.
     pub(super) async fn catch_up(&self) -> Result<()> {
-        ensure!(self.is_reachable(), "the store cannot be reached");
+        ensure!(self.is_reachable(), UNREACHABLE);
         let (begun, mut polled) = (self.polls_begun.load(SeqCst), self.polled.subscribe());
         self.poll_now.notify_one();
-        let (_, succeeded) = *polled.wait_for(|(number, _)| *number > begun).await?;
-        ensure!(succeeded, "the store cannot be reached");
+        ensure!(polled.wait_for(|poll| poll.number > begun).await?.succeeded, UNREACHABLE);
         Ok(())
     }
 
-    /// Has `reload` read each item that changes. Ends only if notices that this node needs are gone.
+    /// Has `reload` read each item that changes. Ends only if this node cannot follow any more.
     pub async fn follow<F: Future<Output = Result<()>>>(&self, db: &AnyPool, reload: impl Fn(Topic, String) -> F) {
+        tokio::select! {
+            () = self.keep_polling(db, reload) => tracing::error!("the store no longer lists the changes that this node needs"),
+            () = self.until_a_write_hangs(db) => tracing::error!("a write has had no answer, though the store answers others"),
+        }
+        self.complete_at.store(0, SeqCst);
+        self.polled.send_replace(Polled { number: u64::MAX, succeeded: false });
+    }
+
+    async fn keep_polling<F: Future<Output = Result<()>>>(&self, db: &AnyPool, reload: impl Fn(Topic, String) -> F) {
         loop {
             let (number, began_at) = (self.polls_begun.fetch_add(1, SeqCst) + 1, clock::now());
             let outcome = self.poll(db, &reload).await;
             match &outcome {
-                Ok(true) if !self.is_reachable() => tracing::info!("the store can be reached again"),
-                Err(error) if self.is_reachable() => tracing::error!("the store cannot be reached: {error:#}"),
+                Ok(Standing::Lost) => return,
+                Ok(Standing::InStep) if !self.is_reachable() => tracing::info!("the store can be reached again"),
+                Err(error) if self.is_reachable() => tracing::error!("{error:#}"),
                 _ => {}
             }
-            let is_complete = matches!(outcome, Ok(true));
-            if is_complete {
+            if outcome.is_ok() {
                 self.complete_at.store(began_at, SeqCst);
             }
-            self.polled.send_replace((number, is_complete));
-            if matches!(outcome, Ok(false)) {
-                return self.complete_at.store(0, SeqCst);
-            }
-            let _ = timeout(POLL, self.poll_now.notified()).await;
+            self.polled.send_replace(Polled { number, succeeded: outcome.is_ok() });
+            let pause = if outcome.is_ok() && self.waiting.used() > 0 { EAGER_POLL } else { POLL };
+            let _ = timeout(pause, self.poll_now.notified()).await;
         }
     }
 
-    /// `false` if there is a gap.
     async fn poll<F: Future<Output = Result<()>>>(
         &self,
         db: &AnyPool,
         reload: &impl Fn(Topic, String) -> F,
-    ) -> Result<bool> {
-        let latest = timeout(PATIENCE, latest(db)).await??;
-        while self.applied.load(SeqCst) < latest {
-            let applied = self.applied.load(SeqCst);
-            let query = sqlx::query_as("SELECT id, topic, item FROM notices WHERE id > $1 AND id <= $2 ORDER BY id");
-            let notices: Vec<(i64, String, String)> =
-                timeout(PATIENCE, query.bind(applied).bind(latest.min(applied + AT_ONCE)).fetch_all(db)).await??;
-            if notices.first().is_none_or(|(id, ..)| *id != applied + 1) {
-                return Ok(false);
+    ) -> Result<Standing> {
+        loop {
+            let applied = *self.applied.lock();
+            let query =
+                sqlx::query_as("SELECT id, stamp, topic, item FROM notices WHERE id >= $1 ORDER BY id LIMIT $2");
+            let rows: Vec<(i64, i64, String, String)> =
+                in_time(query.bind(applied.id).bind(AT_ONCE as i64).fetch_all(db)).await.context(UNREACHABLE)?;
+            let news = match rows.as_slice() {
+                [(id, stamp, ..), news @ ..] if applied == (Mark { id: *id, stamp: *stamp }) => news,
+                _ => return Ok(Standing::Lost),
+            };
+            if !news.is_empty() {
+                let _applying = timeout(PATIENCE, self.applying.write()).await.context(UNREACHABLE)?;
+                // All of them were committed before any is read, so one reading of an item does for all.
+                let mut read = foldhash::HashSet::default();
+                for (id, stamp, topic, item) in news {
+                    if read.insert((topic, item)) {
+                        in_time(reload(serde_json::from_str(topic)?, item.clone()))
+                            .await
+                            .with_context(|| format!("cannot apply a change of {topic}"))?;
+                    }
+                    *self.applied.lock() = Mark { id: *id, stamp: *stamp };
+                }
             }
-            let _applying = timeout(PATIENCE, self.applying.write()).await?;
-            for (id, topic, item) in notices {
-                timeout(PATIENCE, reload(serde_json::from_str(&topic)?, item)).await??;
-                self.applied.store(id, SeqCst);
+            if rows.len() < AT_ONCE {
+                return Ok(Standing::InStep);
             }
         }
-        // It is beyond only if the database has been put back to an earlier state.
-        Ok(self.applied.load(SeqCst) == latest)
+    }
+
+    /// One whose connection has gone silent never ends, and holds up all changes.
+    async fn until_a_write_hangs(&self, db: &AnyPool) {
+        loop {
+            sleep(PATIENCE).await;
+            let statements = self.statements.load(SeqCst);
+            if in_time(db.acquire()).await.is_ok()
+                && timeout(LONGEST_STATEMENT, self.applying.write()).await.is_err()
+                && self.statements.load(SeqCst) == statements
+                && in_time(db.acquire()).await.is_ok()
+            {
+                return;
+            }
+        }
     }
 
     pub async fn forget_old(&self, db: &AnyPool) -> Result<()> {
-        sqlx::query("DELETE FROM notices WHERE id < $1").bind(self.applied.load(SeqCst) - KEPT).execute(db).await?;
+        sqlx::query("DELETE FROM notices WHERE id < $1").bind(self.applied() - KEPT).execute(db).await?;
         Ok(())
     }
 }
 
-async fn latest(db: &AnyPool) -> Result<i64> {
-    Ok(sqlx::query_scalar("SELECT value FROM counters WHERE name = 'notices'").fetch_one(db).await?)
+async fn in_time<T, E: Into<anyhow::Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T> {
+    timeout(PATIENCE, work).await?.map_err(Into::into)
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 use base64::prelude::*;
+use serde_json::{Map, Value};
 use sqlx::{AssertSqlSafe, Executor};
 use zeroize::Zeroizing;
 
@@ -32,6 +33,12 @@ pub struct MasterKeys {
     /// `None` if they come from the environment.
     file: Option<PathBuf>,
     rotating: tokio::sync::Mutex<()>,
+}
+
+/// A row's sealed value, with its purpose.
+pub(super) fn sealed_in<'a>(table: &str, row: &'a Map<String, Value>) -> Option<(String, &'a str)> {
+    let (_, key, kind) = SEALED.iter().find(|(name, ..)| *name == table)?;
+    Some((format!("{kind}{}", row.get(*key)?.as_str()?), row.get("sealed")?.as_str()?))
 }
 
 fn new_key() -> Zeroizing<String> {
@@ -102,6 +109,12 @@ impl Store {
         let (old, new) = (Zeroizing::new(fs::read_to_string(file)?), new_key());
         let both = Zeroizing::new(format!("{}{}\n", *new, old.trim()));
         let keys = parse(both.as_bytes(), &file.display().to_string())?;
+        let probe = self.keys.all.load().first().context("there is no key")?.seal("probe", b"")?;
+        ensure!(
+            keys.iter().any(|key| key.open("probe", &probe).is_ok()),
+            "{} no longer holds the key that is in use; put that back first",
+            file.display()
+        );
         write_atomically(file, both.as_bytes(), PRIVATE)?;
         self.keys.all.store(Arc::new(keys));
         self.seal_again().await?;
@@ -117,7 +130,7 @@ impl Store {
     /// Why [`Self::rotate_key`] would change nothing.
     pub fn obstacle_to_rotation(&self) -> Option<String> {
         let advice = format!(
-            "The key is in {VARIABLE}, which Keyward cannot change. Set that to NEW,OLD, restart, and run this again."
+            "The key is in {VARIABLE}, which Keyward cannot change. Restart every node with OLD,NEW in it, then with NEW,OLD, and run this again."
         );
         (self.keys.file.is_none() && self.keys.all.load().len() == 1).then_some(advice)
     }
