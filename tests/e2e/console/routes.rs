@@ -10,13 +10,14 @@ async fn every_view_admits_its_roles_and_no_others() {
     let (_origin, keyward) = start(&api(&format!("default = 'allow'\ngate = {{ approvers = ['{ONCALL}'] }}"))).await;
     let question = keyward.ask(&keyward.agent, post("/a", "x")).await;
     keyward.records(1).await;
+    let first_record = format!("activity/{}", keyward.home.read("state/audit.jsonl").find('\n').unwrap() + 1);
     let views = [
         ("home", "owner member issuer"),
         ("approvals", "owner member"),
         (&format!("approvals/{}", id(&question)), "owner member"),
         (&format!("approvals/{}/body", id(&question)), "owner member"),
         ("activity", "owner"),
-        ("activity/0", "owner"),
+        (&first_record, "owner"),
         ("access", "owner member"),
         ("secrets", "owner member"),
         ("leases", "owner issuer"),

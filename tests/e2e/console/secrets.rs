@@ -107,7 +107,8 @@ async fn no_view_holds_a_value() {
     keyward.records(2).await;
 
     let (card, body) = (format!("approvals/{}", id(&question)), format!("approvals/{}/body", id(&question)));
-    for view in PAGES.into_iter().chain(["home", "activity/0", "access?connector=api", &card, &body]) {
+    let first_record = format!("activity/{}", keyward.home.read("state/audit.jsonl").find('\n').unwrap() + 1);
+    for view in PAGES.into_iter().chain(["home", &first_record, "access?connector=api", &card, &body]) {
         let markup = keyward.admin(&format!("GET /console/view/{view}"), Value::Null).await.ok().text();
         // Markup would escape the rest of this one.
         assert_lacks(&markup, &AWKWARD_SECRET[..16]);

@@ -90,3 +90,35 @@ async fn a_request_that_is_refused_for_too_many_questions_writes_no_body_to_the_
     let size: usize = fleet.database.execute("SELECT pg_total_relation_size('bodies')").trim().parse().unwrap();
     assert!(size < 1_000_000, "{size} bytes");
 }
+
+#[tokio::test]
+async fn deleting_a_nodes_rotated_files_neither_loses_nor_multiplies_records() {
+    let (_origin, fleet) = start("audit.rotate = '2KiB'").await;
+    let node = &fleet.nodes[0];
+    let shown = async || node.home.cli(&["log", "-n", "1000"]).await.ok().lines().count();
+    for total in [12, 24] {
+        for _ in 0..12 {
+            node.agent.get("/").await.ok();
+            pause(50).await;
+        }
+        eventually("every record", async || (shown().await >= total).then_some(())).await;
+        run(command("sh", &node.home.path("state")).args(["-c", "rm audit-*"]), "").await.ok();
+        pause(600).await;
+        assert_eq!(shown().await, total);
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_cannot_publish_the_next_ca_still_follows_later_changes() {
+    let (_origin, fleet) = start("").await;
+    let [first, stuck, _] = &fleet.nodes;
+    let bundle = stuck.home.path("certs/bundle.pem");
+    fs::remove_file(&bundle).and_then(|()| fs::create_dir(&bundle)).unwrap();
+
+    first.admin("POST /ca/rotate", Value::Null).await.ok();
+    first.admin("PUT /suspensions/api", Value::Null).await.ok();
+    eventually("the suspension", async || (attempt(&stuck.agent, "api.test", "/").await == Some(403)).then_some(()))
+        .await;
+    assert!(stuck.home.log().contains("certs/ is out of date"));
+    fs::remove_dir(bundle).unwrap();
+}

@@ -8,6 +8,9 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 
 use super::*;
 
+/// A connection that carries this goes silent too.
+const FATAL: &str = "this-silences-its-connection";
+
 /// Stands between one node and the database.
 struct Relay {
     /// A connection that carries anything while this is set stays open, and never carries anything again.
@@ -51,7 +54,7 @@ impl Relay {
 async fn carry(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, is_cut: &AtomicBool) -> bool {
     let mut buffer = vec![0; 16 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer).await {
-        if is_cut.load(Ordering::Relaxed) {
+        if is_cut.load(Ordering::Relaxed) || String::from_utf8_lossy(&buffer[..length]).contains(FATAL) {
             return true;
         }
         if to.write_all(&buffer[..length]).await.is_err() {
@@ -84,4 +87,19 @@ async fn a_node_that_is_cut_off_misses_a_suspension_for_the_grace_at_most_and_th
     eventually("the node to recover", knows).await;
     assert_eq!(arrivals(&origin, "/suspended"), 0);
     assert_one_log(&fleet).await;
+}
+
+#[tokio::test]
+async fn a_node_whose_write_gets_no_answer_starts_afresh_and_follows_again() {
+    let (_origin, mut fleet) = start("").await;
+    let _relay = Relay::before(&mut fleet.nodes[2]).await;
+    let [first, _, unlucky] = &fleet.nodes;
+    let writing = unlucky.admin("POST /leases", json!({"agent": "default", "conversationId": FATAL}));
+    tokio::time::timeout(Duration::from_secs(12), writing).await.expect_err("the write should hang");
+
+    first.admin("PUT /suspensions/api", Value::Null).await.ok();
+    let is_back = async || (unlucky.home.log().matches("Keyward is serving").count() == 3).then_some(());
+    eventually("the node to start afresh", is_back).await;
+    assert!(unlucky.home.log().contains("a write has had no answer"));
+    assert_eq!(attempt(&unlucky.agent, "api.test", "/").await, Some(403));
 }

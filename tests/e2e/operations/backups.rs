@@ -120,3 +120,17 @@ async fn the_manuals_two_commands_make_a_new_home_with_the_settings_and_the_poli
         assert_eq!(fs::read_to_string(home.workdir().join("new").join(file)).unwrap(), home.read(file));
     }
 }
+
+#[tokio::test]
+async fn a_backup_with_a_damaged_secret_is_not_restored() {
+    let peers = Peers::start().await;
+    let (keyward, _) = peers.filled().await;
+    let saved = backup(&keyward.home, "saved").await;
+    let row = saved.lines().find(|line| line.starts_with(r#"{"row":["secrets""#)).unwrap();
+    let home = peers.empty_home();
+    home.write("state/master.key", keyward.home.read("state/master.key"));
+
+    let damaged = saved.replace(row, &row.replace(r#""sealed":"1:"#, r#""sealed":"1:AAAA"#));
+    assert_contains(&restore(&home, damaged).await.failed(), "is damaged");
+    restore(&home, saved).await.ok();
+}

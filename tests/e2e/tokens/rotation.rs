@@ -127,7 +127,9 @@ async fn two_connections_that_share_a_grant_never_spend_one_token_twice() {
         }
         keyward.crash().await;
     }
-    assert_eq!(issuer.fetches().await, ["ok"; 4]);
+    // A shared store keeps the latest access token, which one of the two may find after the restart.
+    let (fetches, fewest) = (issuer.fetches().await, 3 + refreshes_after_a_restart(&keyward));
+    assert!((fewest..=4).contains(&fetches.len()) && fetches.iter().all(|outcome| outcome == "ok"), "{fetches:?}");
 }
 
 #[tokio::test]
