@@ -1,6 +1,7 @@
 //! A node whose connections to the database go silent, while the others' work.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
