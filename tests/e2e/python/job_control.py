@@ -3,11 +3,14 @@
 import os
 import pty
 import select
+import signal
 import sys
 import time
 
 pid, terminal = pty.fork()
 if pid == 0:
+    # A test run that was started in the background ignores it, and would pass that on.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.execvpe("bash", ["bash", "--norc", "--noediting", "-i"], {**os.environ, "PS1": "prompt> ", "HISTFILE": ""})
 unread = b""
 
