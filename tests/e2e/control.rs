@@ -232,8 +232,13 @@ sqlite_only! {
     async fn edits_lose_no_hand_edit_made_meanwhile() {
         let (_origin, keyward) = start(&format!("{}\n[connectors.hand]\nhosts = ['hand0.test']\n", allow_all())).await;
         let (file, draft) = (keyward.home.path(MAIN), keyward.home.path("draft"));
+        let (accept, accepted) = std::sync::mpsc::channel();
         let editor = std::thread::spawn(move || {
             for turn in 0..100 {
+                // On a busy machine every call could lose its race, which would show nothing.
+                if turn == 50 {
+                    accepted.recv_timeout(std::time::Duration::from_secs(30)).expect("a call should be accepted");
+                }
                 let (text, last) = (fs::read_to_string(&file).unwrap(), format!("hand{turn}.test"));
                 assert_contains(&text, &last);
                 fs::write(&draft, text.replace(&last, &format!("hand{}.test", turn + 1))).unwrap();
@@ -241,15 +246,15 @@ sqlite_only! {
                 std::thread::sleep(std::time::Duration::from_millis(20 + turn % 17));
             }
         });
-        let mut accepted = 0;
         for turn in (0..2000).take_while(|_| !editor.is_finished()) {
             let hosts = json!({"guard": true, "hosts": [format!("api{turn}.test")]});
             let reply = keyward.admin("PUT /secrets/hosts/api", hosts).await;
             assert!([200, 409].contains(&reply.status), "{reply:?}");
-            accepted += usize::from(reply.status == 200);
+            if reply.status == 200 {
+                let _ = accept.send(());
+            }
         }
         editor.join().unwrap();
-        assert!(accepted > 0);
         assert_eq!(read(&keyward, "/connectors/hand").await["hosts"], json!(["hand100.test"]));
     }
 }
