@@ -6,6 +6,7 @@
 pub mod admin;
 mod app;
 mod approval;
+mod aside;
 mod audit;
 mod changes;
 pub mod cli;

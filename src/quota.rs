@@ -18,10 +18,6 @@ impl Quota {
         self.0.load(Relaxed)
     }
 
-    pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
     pub fn take_one(&self, limit: usize) -> Option<Claim> {
         let mut claim = self.empty_claim();
         claim.grow(1, limit).then_some(claim)
@@ -33,6 +29,10 @@ impl Quota {
 }
 
 impl Claim {
+    pub fn is_of(&self, quota: &Quota) -> bool {
+        Arc::ptr_eq(&self.quota.0, &quota.0)
+    }
+
     /// Takes `amount` more, unless the whole quota would then be past `limit`.
     #[must_use]
     pub fn grow(&mut self, amount: usize, limit: usize) -> bool {

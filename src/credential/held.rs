@@ -10,6 +10,7 @@ use super::kept::Kept;
 use super::mint::{self, Minting};
 use super::outside::Way;
 use super::{Given, Secret, Vault, oauth};
+use crate::aside::aside;
 use crate::policy::{Attach, Auth, Delivery, Minter, Permit, Route, Subject};
 use crate::refusal::{Code, Refusal};
 
@@ -42,7 +43,7 @@ impl Vault {
         let kept = secret.token_of(minter);
         let token = match kept.current() {
             Some(token) => token,
-            None => Box::pin(self.renew_token(subject, secret, minter, &kept)).await,
+            None => aside(|| self.renew_token(subject, secret, minter, &kept)).await,
         };
         Ok(Some(Held { subject, secret: token.map_err(|fault| fault.refusal(subject))?, token: Some(kept) }))
     }
@@ -50,7 +51,7 @@ impl Vault {
     /// The value behind a subject. It may take as long as its sources may.
     pub async fn value_of(self: &Arc<Self>, subject: &Subject, given: Option<&Given>) -> Result<Arc<Secret>, Fault> {
         match &subject.source {
-            Some(sources) => Box::pin(self.read_sources(sources, given)).await,
+            Some(sources) => aside(|| self.read_sources(sources, given)).await,
             None => self.last_known(subject, given).ok_or_else(Fault::not_set),
         }
     }

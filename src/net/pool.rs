@@ -1,37 +1,31 @@
 //! Connections to origins, shared by all the clients of one worker.
 
-use std::error::Error;
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use futures_util::FutureExt;
-use futures_util::future::{Either, select};
 use http::{Request, Response};
 use http_body::Body;
+use http_body_util::Either;
 use hyper::body::Incoming;
-use hyper::client::conn::{TrySendError, http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
-use super::{BoxError, Destination, Dialer, Io, Window};
+use super::linger::{self, Wanted};
+use super::{BoxError, Destination, Dialer, Io, RESPONSE_HEAD, Window, http2};
+use crate::aside::aside;
 use crate::quota::{Claim, Quota};
 use crate::refusal::{Code, Refusal};
 
 /// Under the five seconds after which Node and Apache close an idle connection.
 const HTTP1_IDLE: Duration = Duration::from_secs(4);
 const HTTP2_IDLE: Duration = Duration::from_secs(50);
-/// For a connection that no request uses any more.
-const LONGEST_STALL: Duration = Duration::from_secs(2);
 const IDLE_PER_DESTINATION: usize = 256;
-const STREAMS_PER_CONNECTION: usize = 100;
-const RESPONSE_HEAD: u32 = 256 << 10;
+
+/// The body of an origin's answer.
+pub type Download = Either<Incoming, http2::Download>;
 
 pub struct Pool<B> {
     dialer: Arc<Dialer>,
@@ -46,21 +40,19 @@ struct Connections<B> {
 
 struct Open<B> {
     idle: Vec<(Exclusive<B>, Instant)>,
-    shared: Vec<Shared<B>>,
+    shared: Vec<Shared>,
     speaks_http1: bool,
 }
 
 struct Exclusive<B> {
     sender: http1::SendRequest<B>,
-    /// Dropping it tells the connection's task that nobody waits for it.
-    _wanted: oneshot::Sender<()>,
+    _wanted: Wanted,
 }
 
-struct Shared<B> {
-    sender: http2::SendRequest<B>,
+struct Shared {
+    connection: http2::Connection,
     window: Window,
     streams: Quota,
-    origins_limit: Arc<AtomicUsize>,
     /// Since the first sweep that found it unused.
     idle_since: Option<Instant>,
 }
@@ -75,13 +67,14 @@ pub struct Pooled<B> {
 
 enum Sender<B> {
     Http1(Exclusive<B>),
-    Http2 { sender: http2::SendRequest<B>, streams: Quota, _stream: Option<Claim> },
+    Http2(http2::Connection, Claim),
 }
 
 pub struct Failure {
-    pub error: hyper::Error,
     /// The origin has certainly not acted on the request.
     pub unprocessed: bool,
+    /// Only this request has failed.
+    pub(super) spares_connection: bool,
 }
 
 impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
@@ -93,7 +86,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
         let home = self.connections(to);
         match home.reuse(window) {
             Some(pooled) => Ok(pooled),
-            None => Box::pin(self.dial_in_turn(to, window, home)).await,
+            None => aside(|| self.dial_in_turn(to, window, home)).await,
         }
     }
 
@@ -153,7 +146,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
             let mut open = connections.open.lock();
             open.idle.retain(|(idle, since)| keep(!idle.sender.is_closed() && since.elapsed() < HTTP1_IDLE));
             open.shared.retain_mut(|shared| {
-                !shared.sender.is_closed()
+                shared.connection.is_open()
                     && (shared.streams.used() > 0
                         || keep(shared.idle_since.get_or_insert_with(Instant::now).elapsed() < HTTP2_IDLE))
             });
@@ -165,11 +158,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pool<B> {
 impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connections<B> {
     fn reuse(self: &Arc<Self>, window: Window) -> Option<Pooled<B>> {
         let mut open = self.open.lock();
-        let stream = open
-            .shared
-            .iter_mut()
-            .filter(|shared| shared.window == window && shared.sender.is_ready())
-            .find_map(Shared::stream);
+        let stream = open.shared.iter_mut().filter(|shared| shared.window == window).find_map(Shared::stream);
         let sender = stream.or_else(|| {
             // One that is not ready is still sending a body that its origin answered early.
             let ready = open.idle.iter().rposition(|(idle, _)| idle.sender.is_ready())?;
@@ -178,80 +167,48 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Connectio
         Some(Pooled { sender, home: self.clone(), reused: true, reusable: true })
     }
 
-    async fn start_http2(&self, io: Io, window: Window) -> hyper::Result<Sender<B>> {
-        let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-            .initial_stream_window_size(window.bytes())
-            // Room for every stream's window, so that one agent's stalled reader cannot hold up another's.
-            .initial_connection_window_size(window.bytes() * (STREAMS_PER_CONNECTION as u32 + 1))
-            .max_frame_size(256 << 10)
-            .max_header_list_size(RESPONSE_HEAD)
-            // A connection that died unnoticed would hang every request that shares it. gRPC servers allow no more.
-            .timer(TokioTimer::new())
-            .keep_alive_interval(Duration::from_secs(300))
-            .handshake(TokioIo::new(io))
-            .await?;
-        let origins_limit = Arc::new(AtomicUsize::new(STREAMS_PER_CONNECTION));
-        let limit = origins_limit.clone();
-        tokio::spawn(poll_fn(move |cx| {
-            limit.store(connection.current_max_send_streams(), Relaxed);
-            connection.poll_unpin(cx)
-        }));
+    async fn start_http2(&self, io: Io, window: Window) -> Result<Sender<B>, BoxError> {
+        let connection = http2::Connection::start(io, window).await?;
         let streams = Quota::default();
-        let first = Sender::Http2 { sender: sender.clone(), _stream: streams.take_one(1), streams: streams.clone() };
-        self.open.lock().shared.push(Shared { sender, window, streams, origins_limit, idle_since: None });
+        let first = Sender::Http2(connection.clone(), streams.take_one(1).ok_or("it has no stream")?);
+        self.open.lock().shared.push(Shared { connection, window, streams, idle_since: None });
         Ok(first)
     }
 }
 
-async fn start_http1<B: Body<Data = Bytes, Error = BoxError> + Send + 'static>(io: Io) -> hyper::Result<Sender<B>> {
+async fn start_http1<B: Body<Data = Bytes, Error = BoxError> + Send + 'static>(io: Io) -> Result<Sender<B>, BoxError> {
     let mut builder = http1::Builder::new();
     builder.preserve_header_case(true).title_case_headers(true).max_header_size(RESPONSE_HEAD as usize);
     let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
-    let (wanted, unwanted) = oneshot::channel();
-    tokio::spawn(async move {
-        if let Either::Right((_, connection)) = select(pin!(connection.with_upgrades()), unwanted).await {
-            until_stalled(connection).await;
-        }
-    });
-    Ok(Sender::Http1(Exclusive { sender, _wanted: wanted }))
+    Ok(Sender::Http1(Exclusive { sender, _wanted: linger::spawn(connection.with_upgrades()) }))
 }
 
-/// hyper sends what is left of a request before it closes, which never ends if the origin has stopped reading.
-async fn until_stalled(mut connection: impl Future + Unpin) {
-    let mut stall = pin!(tokio::time::sleep(LONGEST_STALL));
-    poll_fn(|cx| {
-        if connection.poll_unpin(cx).is_ready() || stall.poll_unpin(cx).is_ready() {
-            return Poll::Ready(());
-        }
-        stall.as_mut().reset(tokio::time::Instant::now() + LONGEST_STALL);
-        stall.poll_unpin(cx)
-    })
-    .await;
-}
-
-impl<B> Shared<B> {
-    fn stream(&mut self) -> Option<Sender<B>> {
-        let stream = self.streams.take_one(self.origins_limit.load(Relaxed).min(STREAMS_PER_CONNECTION))?;
+impl Shared {
+    fn stream<B>(&mut self) -> Option<Sender<B>> {
+        let stream = self.streams.take_one(self.connection.most_streams()).filter(|_| self.connection.is_open())?;
         self.idle_since = None;
-        Some(Sender::Http2 { sender: self.sender.clone(), streams: self.streams.clone(), _stream: Some(stream) })
+        Some(Sender::Http2(self.connection.clone(), stream))
     }
 }
 
-impl<B: Body + 'static> Pooled<B> {
+impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pooled<B> {
     pub fn is_http2(&self) -> bool {
-        matches!(self.sender, Sender::Http2 { .. })
+        matches!(self.sender, Sender::Http2(..))
     }
 
-    pub async fn send(&mut self, request: Request<B>) -> Result<Response<Incoming>, Failure> {
+    pub async fn send(&mut self, request: Request<B>) -> Result<Response<Download>, Failure> {
         match &mut self.sender {
-            Sender::Http1(Exclusive { sender, .. }) => sender.try_send_request(request).await.map_err(Failure::from),
-            Sender::Http2 { sender, streams, .. } => sender.try_send_request(request).await.map_err(|error| {
-                let failure = Failure::from(error);
-                if !failure.error.is_user() && h2_cause(&failure.error).is_none_or(|cause| !cause.is_reset()) {
-                    self.home.open.lock().shared.retain(|shared| !shared.streams.is(streams));
+            Sender::Http1(Exclusive { sender, .. }) => match sender.try_send_request(request).await {
+                Ok(response) => Ok(response.map(Either::Left)),
+                Err(error) => Err(Failure { unprocessed: error.message().is_some(), spares_connection: false }),
+            },
+            Sender::Http2(connection, stream) => {
+                let response = connection.send(request).await;
+                if response.as_ref().is_err_and(|failure| !failure.spares_connection) {
+                    self.home.open.lock().shared.retain(|shared| !stream.is_of(&shared.streams));
                 }
-                failure
-            }),
+                Ok(response?.map(Either::Right))
+            }
         }
     }
 
@@ -266,20 +223,4 @@ impl<B: Body + 'static> Pooled<B> {
             }
         }
     }
-}
-
-impl<B> From<TrySendError<Request<B>>> for Failure {
-    fn from(mut error: TrySendError<Request<B>>) -> Self {
-        let unsent = error.take_message().is_some();
-        let error = error.into_error();
-        // RFC 9113, section 8.7: streams that a GOAWAY passes over, and refused ones, were not processed.
-        let passed_over = h2_cause(&error).is_some_and(|cause| {
-            cause.is_remote() && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
-        });
-        Self { error, unprocessed: unsent || passed_over }
-    }
-}
-
-fn h2_cause(error: &hyper::Error) -> Option<&h2::Error> {
-    error.source()?.downcast_ref()
 }

@@ -8,7 +8,6 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, TRAILER, TRAN
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Version};
 use http_body::Body;
-use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
 use memchr::memmem;
 use serde_json::Value;
@@ -20,7 +19,8 @@ use super::listing::Listing;
 use super::reply::{Broken, Relay, Reply};
 use super::upload::Attempt;
 use super::{headers, websocket};
-use crate::net::Pooled;
+use crate::aside::aside;
+use crate::net::{Download, Pooled};
 use crate::policy::Permit;
 use crate::refusal::{Code, Refusal};
 use crate::scrub::{Coding, Cut, Decoder, Scrubber, Sieve};
@@ -34,12 +34,12 @@ pub async fn relay(
     exchange: &Arc<Exchange>,
     permit: &Permit,
     scrubber: Option<Arc<Scrubber>>,
-    mut response: Response<Incoming>,
+    mut response: Response<Download>,
     connection: Pooled<Attempt>,
 ) -> Result<Response<Reply>, Refusal> {
     let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if switching {
-        Box::pin(websocket::accept(exchange, &mut response, scrubber.clone())).await?;
+        aside(|| websocket::accept(exchange, &mut response, scrubber.clone())).await?;
     }
     let (mut head, body) = response.into_parts();
     if head.headers.contains_key(TRANSFER_ENCODING) && !headers::is_just_chunked(&head.headers) {
@@ -65,7 +65,7 @@ pub async fn relay(
     let rewrites = hides || (coding.is_some() && holds_secret(&mut relay).await?);
     let reply = if rewrites {
         let rewrite = Rewrite { coding, scrubber, hide: if hides { hide } else { &[] } };
-        Reply::whole(exchange.clone(), Box::pin(rewrite.apply(exchange, &mut head, relay)).await?)
+        Reply::whole(exchange.clone(), aside(|| rewrite.apply(exchange, &mut head, relay)).await?)
     } else {
         Reply::relayed(exchange.clone(), relay)
     };
@@ -110,7 +110,7 @@ fn scrub_head(scrubber: &Scrubber, head: &mut Parts) -> usize {
 
 /// HTTP/1.1 carries trailers only in a chunked body, and hyper only those that `Trailer` names. Says whether the
 /// length had to go.
-fn make_room_for_trailers(exchange: &Exchange, headers: &mut HeaderMap, is_grpc: bool, body: &Incoming) -> bool {
+fn make_room_for_trailers(exchange: &Exchange, headers: &mut HeaderMap, is_grpc: bool, body: &Download) -> bool {
     if body.is_end_stream() || !headers::wants_trailers(&exchange.head.headers) {
         return false;
     }

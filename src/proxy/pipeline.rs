@@ -13,6 +13,7 @@ use super::reply::Reply;
 use super::target::Target;
 use super::upload::Content;
 use super::{answer, form, internal, look, park, send, signing, tunnel};
+use crate::aside::aside;
 use crate::clock;
 use crate::credential::Credential;
 use crate::inspect::{Inspection, may_be_form};
@@ -28,7 +29,7 @@ pub async fn handle(exchange: Arc<Exchange>, body: Incoming) -> Response<Reply> 
 
 async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Reply>, Refusal> {
     let caller = match identify(exchange) {
-        Err(_) if identify::may_be_new(exchange) && Box::pin(exchange.app().store.catch_up()).await.is_ok() => {
+        Err(_) if identify::may_be_new(exchange) && aside(|| exchange.app().store.catch_up()).await.is_ok() => {
             identify(exchange)
         }
         caller => caller,
@@ -40,12 +41,12 @@ async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Re
     exchange.link.worker.audit.check_writable()?;
     exchange.app().check_serving(exchange.time)?;
     if target.origin.host() == internal::HOST {
-        return Box::pin(internal::serve(exchange, caller, target, body)).await;
+        return aside(|| internal::serve(exchange, caller, target, body)).await;
     }
     let mut content = Content::new(body);
     let permit = match permit(exchange, caller, target, &mut content).await {
         Err(refusal) if look::is_push(exchange, target) => {
-            Box::pin(look::hear_out_push(exchange, caller, content)).await;
+            aside(|| look::hear_out_push(exchange, caller, content)).await;
             return Err(refusal);
         }
         permit => permit?,
@@ -76,7 +77,7 @@ async fn permit(
     loop {
         let verdict = {
             let _turn = match read.as_ref().is_some_and(|read| read.is_large()) {
-                true => Some(Box::pin(exchange.link.worker.take_turn(&lease.terms.agent)).await),
+                true => Some(aside(|| exchange.link.worker.take_turn(&lease.terms.agent)).await),
                 false => None,
             };
             let policy = app.policy.current();
@@ -92,16 +93,16 @@ async fn permit(
             Verdict::Allow(permit) => return app.rates.take(lease, &permit, clock::now()).map(|()| permit),
             Verdict::Deny(denial) => return Err(denial.refusal),
             Verdict::NeedsBody(need, limit) => {
-                read = Some(Box::pin(look::read(exchange, caller, content, need, limit)).await?.into())
+                read = Some(aside(|| look::read(exchange, caller, content, need, limit)).await?.into())
             }
             // What has been parsed is let go of before a wait, because it can be large.
             Verdict::NeedsForm(fields) => {
                 read = None;
-                *content = Box::pin(form::read(exchange, caller, take(content), fields)).await?;
+                *content = aside(|| form::read(exchange, caller, take(content), fields)).await?;
             }
             Verdict::Ask(pending) => {
                 read = None;
-                Box::pin(park::ask(exchange, caller, target, content, pending)).await?;
+                aside(|| park::ask(exchange, caller, target, content, pending)).await?;
             }
         }
         lease.check_live(clock::now())?;

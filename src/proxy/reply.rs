@@ -9,12 +9,11 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
 use super::exchange::Exchange;
 use super::listing::Listing;
 use super::upload::Attempt;
-use crate::net::Pooled;
+use crate::net::{Download, Pooled};
 use crate::refusal::Code;
 use crate::scrub::{Cut, Sieve};
 
@@ -139,7 +138,7 @@ impl Drop for Reply {
 
 /// The origin's body, through a sieve if the request carried a credential.
 pub struct Relay {
-    source: Incoming,
+    source: Download,
     connection: Option<Pooled<Attempt>>,
     length: Option<u64>,
     received: usize,
@@ -153,7 +152,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(
-        source: Incoming,
+        source: Download,
         connection: Pooled<Attempt>,
         sieve: Option<Sieve>,
         is_grpc: bool,

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, COOKIE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, uri};
-use hyper::body::Incoming;
 
 use super::exchange::Exchange;
 use super::headers;
 use super::target::Target;
 use super::upload::{Attempt, Content, Upload};
+use crate::aside::aside;
 use crate::credential::Credential;
-use crate::net::{Pooled, Scheme, Window};
+use crate::net::{Download, Pooled, Scheme, Window};
 use crate::policy::Permit;
 use crate::refusal::{Code, Refusal};
 
@@ -23,7 +23,7 @@ pub async fn send(
     permit: &Permit,
     credential: Option<&Credential<'_>>,
     content: Content,
-) -> Result<(Response<Incoming>, Pooled<Attempt>), Refusal> {
+) -> Result<(Response<Download>, Pooled<Attempt>), Refusal> {
     let (pool, method) = (&exchange.link.worker.pool, &exchange.head.method);
     let to = credential.and_then(|credential| credential.destination.as_ref()).unwrap_or(permit.destination());
     exchange.notes.lock().secret_version = credential.map(Credential::version);
@@ -35,7 +35,7 @@ pub async fn send(
         let fresh = target.is_websocket || attempts > 2;
 
         let mut connection = if fresh {
-            Box::pin(pool.dial(to, (!target.is_websocket).then_some(window))).await?
+            aside(|| pool.dial(to, (!target.is_websocket).then_some(window))).await?
         } else {
             pool.get(to, window).await?
         };

@@ -6,6 +6,7 @@ use super::exchange::Exchange;
 use super::identify::Caller;
 use super::target::Target;
 use super::upload::Content;
+use crate::aside::aside;
 use crate::credential::sigv4::Request;
 use crate::crypto::Fingerprint;
 use crate::policy::{Auth, Permit};
@@ -23,7 +24,7 @@ pub async fn request<'a>(
     let mut request =
         Request::new(form, line, &exchange.head.headers, !content.is_empty()).map_err(Refusal::bad_request)?;
     if request.payload.is_none() {
-        request.payload = Some(Box::pin(hash(exchange, caller, content)).await?.into());
+        request.payload = Some(aside(|| hash(exchange, caller, content)).await?.into());
     }
     Ok(Some(request))
 }

@@ -20,6 +20,7 @@ use super::identify::Caller;
 use super::link::{Peekable, Takeover, Wire};
 use super::reply::Reply;
 use super::target::Target;
+use crate::aside::aside;
 use crate::net::{Io, Origin};
 use crate::policy::{Action, Permit};
 use crate::refusal::{Code, Refusal};
@@ -56,7 +57,7 @@ pub async fn open(
     let origin = match permit.filter(|_| {
         exchange.link.worker.audit.check_writable().and(exchange.app().check_serving(exchange.time)).is_ok()
     }) {
-        Some(permit) => Box::pin(dial(exchange, permit, version)).await,
+        Some(permit) => aside(|| dial(exchange, permit, version)).await,
         None => {
             // Each request inside gets a record of its own.
             exchange.notes.lock().unrecorded = true;

@@ -10,7 +10,6 @@ use base64::prelude::*;
 use bytes::{Bytes, BytesMut};
 use http::Response;
 use http::header::{SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY};
-use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
@@ -19,7 +18,7 @@ use super::exchange::Exchange;
 use super::link::{Peekable, Takeover, Wire};
 use super::reply::Broken;
 use super::tunnel::{both_ways, copy, next_read};
-use crate::net::Io;
+use crate::net::{Download, Io};
 use crate::refusal::Refusal;
 use crate::scrub::{Cut, Scrubber, Sieve};
 
@@ -29,7 +28,7 @@ const ACCEPT_GUID: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 /// Takes a 101. Nothing after it is judged, so the origin must prove that it has left HTTP.
 pub async fn accept(
     exchange: &Arc<Exchange>,
-    response: &mut Response<Incoming>,
+    response: &mut Response<Download>,
     scrubber: Option<Arc<Scrubber>>,
 ) -> Result<(), Refusal> {
     let key = exchange
