@@ -161,6 +161,10 @@ impl App {
                 Refusal::new(Code::Unavailable, "This server is stopping, and nothing was sent. Retry.").retry_after(1)
             );
         }
+        if self.policy.lags_store() {
+            let message = "This node cannot load the stored policy, and nothing was sent. Retry later.";
+            return Err(Refusal::new(Code::Unavailable, message).retry_after(5));
+        }
         self.store.check_recent(now)
     }
 

@@ -288,10 +288,8 @@ impl Approvals {
                 Lasts::Conversation => LONGEST_CONVERSATION,
                 Lasts::For(time) => time,
             };
-            let standing = self.ledger.releases.covering(terms, reason);
             releases.push(Release {
-                // One reason has one standing yes, or revoking the one that is listed would leave another.
-                id: standing.map_or_else(|| new_id("release"), |release| release.id),
+                id: Release::id_for(terms, reason),
                 agent: terms.agent.clone(),
                 conversation_id: terms.conversation_id.clone(),
                 subject: request.subject.clone(),

@@ -184,9 +184,11 @@ fn print(text: &str) -> Result<()> {
 pub fn main() -> ExitCode {
     let Arguments { home, json, log_format, command } = Arguments::parse();
     let filter = EnvFilter::try_from_env("KEYWARD_LOG").unwrap_or_else(|_| "warn,keyward=info".into());
-    // At trace level h2 logs the bytes of header fields, and it cannot know which are secret.
-    let filter =
-        ["h2=warn", "sqlx=warn"].iter().filter_map(|rule| rule.parse().ok()).fold(filter, EnvFilter::add_directive);
+    // h2 logs the bytes of header fields, and sqlx the parameters of a URL that it does not know, secret or not.
+    let filter = ["h2=warn", "sqlx=warn", "sqlx_postgres::options=off"]
+        .iter()
+        .filter_map(|rule| rule.parse().ok())
+        .fold(filter, EnvFilter::add_directive);
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
     match log_format {
         LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),

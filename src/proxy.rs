@@ -20,6 +20,7 @@ mod signing;
 mod ssh_agent;
 mod target;
 mod tunnel;
+mod turns;
 mod upload;
 mod websocket;
 mod worker;

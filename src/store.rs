@@ -15,12 +15,12 @@ use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::{Any, AnyConnection, AnyPool, Connection, Executor, Transaction};
 use tokio::runtime::Handle;
 use tokio::sync::RwLockReadGuard;
-use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 pub use feed::{Feed, Topic};
 
 use self::keys::MasterKeys;
+use crate::clock::within;
 use crate::home::{Home, PRIVATE, write_atomically};
 use crate::quota::Claim;
 use crate::refusal::Refusal;
@@ -32,6 +32,9 @@ const NODE: &str = "is-node";
 const SQLITE_SESSION: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON";
 /// A node that freezes in the middle of a write must not hold up the others for long.
 const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'";
+/// `lock_timeout` counts anew for each holder that a statement waits behind.
+const POSTGRES_WRITE: &str = "BEGIN; SET LOCAL statement_timeout = '15s'";
+const LONGEST_WAIT: Duration = Duration::from_secs(16);
 const POSTGRES_CONNECTIONS: u32 = 10;
 const POSTGRES_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -39,7 +42,7 @@ static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
 
 pub struct Store {
     pub db: AnyPool,
-    /// Its connections belong to this one.
+    /// Where writes run, so that a busy worker never holds the write lock.
     pub runtime: Handle,
     keys: MasterKeys,
     /// Where other nodes write to it too.
@@ -51,7 +54,7 @@ pub struct Store {
 #[error("Another node changed that at the same moment; try again.")]
 pub struct Overtaken;
 
-/// A transaction that has the store to itself, across all nodes.
+/// A transaction on what nodes keep in memory. There is one at a time, across all nodes.
 pub struct Writing<'a> {
     transaction: Transaction<'static, Any>,
     /// `None` if no other node reads them.
@@ -121,11 +124,16 @@ impl Store {
                     "the store's URL (KEYWARD_STORE_URL, or [store] url) must start with postgres://"
                 );
                 let options = options.max_connections(POSTGRES_CONNECTIONS).acquire_timeout(POSTGRES_PATIENCE);
+                // sqlx's own ping has no time limit, so a connection that had gone silent would keep its place for ever.
+                let options = options.after_release(|connection, _| {
+                    Box::pin(async move {
+                        let answer = tokio::time::timeout(feed::PATIENCE, connection.ping()).await;
+                        answer.map_err(std::io::Error::from)?.map(|()| true)
+                    })
+                });
                 // A pool would only say that it has timed out.
-                let first =
-                    timeout(POSTGRES_PATIENCE * 5, AnyConnection::connect(url)).await.map_err(anyhow::Error::from);
-                first
-                    .and_then(|first| Ok(first?))
+                within(POSTGRES_PATIENCE * 5, AnyConnection::connect(url))
+                    .await
                     .context("cannot reach PostgreSQL (KEYWARD_STORE_URL, or [store] url)")?
                     .close()
                     .await?;
@@ -176,13 +184,19 @@ impl Store {
         self.feed.as_ref().map_or(Ok(()), |feed| feed.check_recent(now))
     }
 
+    /// Cuts short work that a silent connection to a shared store would hang for ever. It may take effect all the same,
+    /// and then its notices bring memory in line.
+    pub async fn in_time<T, E: Into<anyhow::Error>>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T> {
+        within(if self.is_shared() { LONGEST_WAIT } else { Duration::MAX }, work).await
+    }
+
     /// Seal only after this, or a rotation of the master key could miss the value.
     pub async fn write(&self) -> Result<Writing<'_>> {
         let Some(feed) = &self.feed else {
             return Ok(Writing { transaction: self.db.begin().await?, notices: None, hold: Hold { _guard: None } });
         };
         let hold = Hold { _guard: Some(feed.applying.read().await) };
-        let mut transaction = self.db.begin().await?;
+        let mut transaction = self.db.begin_with(POSTGRES_WRITE).await?;
         let latest = sqlx::query_scalar("SELECT value FROM counters WHERE name = 'notices' FOR UPDATE");
         let notices = Notices { feed, before: latest.fetch_one(&mut *transaction).await?, added: 0 };
         Ok(Writing { notices: Some(notices), transaction, hold })
@@ -213,11 +227,12 @@ impl<'a> Writing<'a> {
         Ok(())
     }
 
-    /// The items that have changed, and that this node has yet to read again.
+    /// See [`Feed::unread`].
     pub async fn unread(&mut self, topic: Topic) -> Result<Vec<String>> {
-        let Some(Notices { feed, .. }) = self.notices else { return Ok(Vec::new()) };
-        let query = sqlx::query_scalar("SELECT item FROM notices WHERE id > $1 AND topic = $2").bind(feed.applied());
-        Ok(query.bind(serde_json::to_string(&topic)?).fetch_all(self.db()).await?)
+        match self.notices {
+            Some(Notices { feed, .. }) => feed.unread(self.db(), topic).await,
+            None => Ok(Vec::new()),
+        }
     }
 
     pub async fn commit(mut self) -> Result<Hold<'a>> {

@@ -52,6 +52,11 @@ impl Suspensions {
     /// Stores those that are not stored yet.
     pub async fn settle(&self) -> Result<()> {
         let _turn = self.turn.lock().await;
+        // A write that hangs must not keep the turn, or a later suspension could never be stored.
+        self.store.in_time(self.store_unstored()).await
+    }
+
+    async fn store_unstored(&self) -> Result<()> {
         let unstored = self.unstored.lock().clone();
         for (target, by) in unstored {
             let mut writing = self.store.write().await?;
@@ -68,6 +73,10 @@ impl Suspensions {
 
     pub async fn resume(&self, target: &str, by: &str) -> Result<()> {
         let _turn = self.turn.lock().await;
+        self.store.in_time(self.lift(target, by)).await
+    }
+
+    async fn lift(&self, target: &str, by: &str) -> Result<()> {
         let mut writing = self.store.write().await?;
         sqlx::query("DELETE FROM suspensions WHERE target = $1").bind(target).execute(writing.db()).await?;
         writing.tell(Topic::Suspensions, "").await?;

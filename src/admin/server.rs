@@ -32,9 +32,12 @@ pub struct Ready {
 
 pub async fn ready(State(app): State<Arc<App>>) -> Answer<Ready> {
     let refusal = |state, message: String| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, state, message);
-    app.check_serving(clock::now()).map_err(|why| {
-        refusal(if app.is_draining.load(Relaxed) { "draining" } else { "store_lost" }, why.to_string())
-    })?;
+    let cause = match (app.is_draining.load(Relaxed), app.policy.lags_store()) {
+        (true, _) => "draining",
+        (_, true) => "policy_unloadable",
+        _ => "store_lost",
+    };
+    app.check_serving(clock::now()).map_err(|why| refusal(cause, why.to_string()))?;
     if app.tally.is_failing.load(Relaxed) {
         return Err(refusal("audit_failing", "The audit log cannot be written.".into()));
     }

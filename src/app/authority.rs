@@ -49,9 +49,14 @@ pub(super) async fn load(home: &Home, store: &Store) -> Result<Authority> {
 
 impl App {
     pub(super) async fn reload_authority(&self) -> Result<()> {
-        self.authority.store(read(&self.store).await?.context("the CA has gone from the store")?.into());
+        self.read_authority().await?;
         // This must not hold up later changes, and the next start tries again.
         self.publish_authority().unwrap_or_else(|error| tracing::error!("certs/ is out of date: {error:#}"));
+        Ok(())
+    }
+
+    async fn read_authority(&self) -> Result<()> {
+        self.authority.store(read(&self.store).await?.context("the CA has gone from the store")?.into());
         Ok(())
     }
 
@@ -69,7 +74,7 @@ impl App {
         }
         writing.tell(Topic::Authority, "").await?;
         let _hold = writing.commit().await?;
-        self.reload_authority().await?;
+        self.read_authority().await?;
         self.publish_authority().map(|()| !next.is_empty())
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::App;
 use crate::clock;
@@ -58,7 +58,7 @@ impl App {
     /// memory in line with a write that lands all the same.
     async fn chore(&self, work: impl Future<Output = Result<()>>) {
         let patience = if self.store.is_shared() { LONGEST_CHORE } else { Duration::MAX };
-        if let Err(error) = timeout(patience, work).await.map_err(anyhow::Error::from).flatten() {
+        if let Err(error) = clock::within(patience, work).await {
             tracing::warn!("cannot tidy the store: {error:#}");
         }
     }

@@ -57,7 +57,7 @@ impl Disk {
     pub async fn sealed_block(self: Arc<Self>, number: usize, length: usize) -> Result<Vec<u8>> {
         if let Some(store) = self.shared.as_ref().filter(|_| self.file.is_none()) {
             let query = sqlx::query_scalar("SELECT block FROM bodies WHERE name = $1 AND number = $2");
-            let block: String = query.bind(self.name()).bind(number as i64).fetch_one(&store.db).await?;
+            let block: String = store.in_time(query.bind(self.name()).bind(number as i64).fetch_one(&store.db)).await?;
             return Ok(BASE64_STANDARD.decode(block)?);
         }
         let mut sealed = vec![0; (length - number * BLOCK).min(BLOCK) + SealingKey::OVERHEAD];
@@ -79,13 +79,8 @@ impl Disk {
             let _turn = COPYING.acquire().await?;
             let block = BASE64_STANDARD.encode(self.clone().sealed_block(number, length).await?);
             let query = sqlx::query("INSERT INTO bodies (name, number, block, forget_at) VALUES ($1, $2, $3, $4)");
-            query
-                .bind(self.name())
-                .bind(number as i64)
-                .bind(block)
-                .bind(clock::now() + life)
-                .execute(&store.db)
-                .await?;
+            let query = query.bind(self.name()).bind(number as i64).bind(block).bind(clock::now() + life);
+            store.in_time(query.execute(&store.db)).await?;
         }
         Ok(())
     }
@@ -99,7 +94,7 @@ impl Drop for Disk {
         let _ = fs::remove_file(&self.path);
         if let (Some(store), true) = (self.shared.take(), *self.is_in_store.get_mut()) {
             let query = sqlx::query("DELETE FROM bodies WHERE name = $1").bind(self.name());
-            store.runtime.clone().spawn(async move { query.execute(&store.db).await });
+            store.runtime.clone().spawn(async move { store.in_time(query.execute(&store.db)).await });
         }
     }
 }

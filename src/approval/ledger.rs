@@ -103,7 +103,13 @@ impl Ledger {
         }
         let mut bodies = Vec::new();
         let query = sqlx::query_as::<_, (String, String)>("SELECT id, sealed FROM questions ORDER BY forget_at");
-        for (id, sealed) in query.fetch_all(db).await? {
+        let mut stored = query.fetch_all(db).await?;
+        if let Some(feed) = &ledger.store.feed {
+            // These may be younger than `leases`, and the feed brings each after its lease.
+            let coming = feed.unread(db, Topic::Question).await?;
+            stored.retain(|(id, _)| !coming.contains(id));
+        }
+        for (id, sealed) in stored {
             let question = ledger.restore(ledger.unseal(&id, &sealed)?, leases, spooler);
             bodies.extend(question.and_then(|question| question.body()));
         }

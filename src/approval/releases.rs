@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
+use crate::crypto::Fingerprint;
 use crate::lease::Terms;
 use crate::policy::Reason;
 
@@ -20,6 +21,15 @@ pub struct Release {
     pub approved_by: String,
     pub created_at: i64,
     pub expires_at: i64,
+}
+
+impl Release {
+    /// One reason has one standing yes, on whichever node it is given, or revoking the listed one would leave another.
+    pub(super) fn id_for(terms: &Terms, reason: &Reason) -> String {
+        let mut digest = Fingerprint::default();
+        digest.field(&terms.agent).field(&terms.conversation_id).field(&reason.key);
+        format!("release_{:.32}", digest.finish())
+    }
 }
 
 /// By agent, conversation and reason.

@@ -50,8 +50,8 @@ pub(super) async fn enqueue(
 /// Keeps other nodes from a delivery for as long as an attempt can take.
 async fn claim(store: &Store, id: &str) -> bool {
     let (query, now) = (sqlx::query("UPDATE deliveries SET due_at = $3 WHERE id = $1 AND due_at <= $2"), clock::now());
-    let claimed = query.bind(id).bind(now).bind(now + 2 * PATIENCE.as_millis() as i64).execute(&store.db).await;
-    claimed.is_ok_and(|claimed| claimed.rows_affected() == 1)
+    let query = query.bind(id).bind(now).bind(now + 2 * PATIENCE.as_millis() as i64);
+    store.in_time(query.execute(&store.db)).await.is_ok_and(|claimed| claimed.rows_affected() == 1)
 }
 
 #[derive(Clone)]
@@ -72,8 +72,9 @@ impl Courier {
             let query = sqlx::query_as(
                 "SELECT id, sealed, attempts FROM deliveries WHERE due_at <= $1 ORDER BY due_at LIMIT $2",
             );
+            let query = query.bind(clock::now()).bind(AT_ONCE as i64);
             let due: Vec<(String, String, i64)> =
-                query.bind(clock::now()).bind(AT_ONCE as i64).fetch_all(&ledger.store.db).await.unwrap_or_default();
+                ledger.store.in_time(query.fetch_all(&ledger.store.db)).await.unwrap_or_default();
             for (id, sealed, attempts) in due {
                 if in_flight.len() < AT_ONCE && in_flight.insert(id.clone()) {
                     running.spawn(self.clone().attempt(id, sealed, attempts));
@@ -104,7 +105,7 @@ impl Courier {
             }
             _ => sqlx::query("DELETE FROM deliveries WHERE id = $1").bind(&id),
         };
-        if let Err(error) = query.execute(&store.db).await {
+        if let Err(error) = store.in_time(query.execute(&store.db)).await {
             tracing::error!("cannot note the delivery of {id}: {error}");
             sleep(PATIENCE).await;
         }

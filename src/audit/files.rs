@@ -123,12 +123,28 @@ fn open_for_appending(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).append(true).create(true).mode(PRIVATE).open(path)
 }
 
+/// A flood of records reuses a few pages of the kernel's cache. New ones would push other files out, and in a virtual
+/// machine each costs more than the records in it.
+#[cfg(target_os = "linux")]
+fn spare_the_cache(mut file: &File, batch: usize) {
+    const FLOOD: usize = 256 << 10;
+    const KEPT: u64 = 4 << 20;
+    if batch >= FLOOD
+        && let Ok(end) = io::Seek::stream_position(&mut file)
+        && let Some(old) = std::num::NonZero::new(end.saturating_sub(KEPT))
+    {
+        let _ = rustix::fs::fadvise(file, 0, Some(old), rustix::fs::Advice::DontNeed);
+    }
+}
+
 impl Write for Appender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if !self.is_in_line {
             self.rotate_at(self.largest)?;
         }
         let written = self.file.write(bytes)?;
+        #[cfg(target_os = "linux")]
+        spare_the_cache(&self.file, written);
         self.is_in_line = bytes.get(..written).is_some_and(|part| !part.ends_with(b"\n"));
         Ok(written)
     }

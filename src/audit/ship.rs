@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
 use super::files::{Files, Part};
 use crate::clock;
@@ -59,7 +58,7 @@ impl Shipper {
     }
 
     pub async fn ship_all(&self) -> Result<()> {
-        while timeout(PATIENCE, self.ship()).await?? {}
+        while clock::within(PATIENCE, self.ship()).await? {}
         Ok(())
     }
 

@@ -21,6 +21,7 @@ use crate::admin;
 use crate::app::App;
 use crate::approval::webhook::Courier;
 use crate::audit::{Audit, Shipper};
+use crate::clock::within;
 use crate::crypto::new_token;
 use crate::home::{Running, Visit};
 use crate::net::{Acceptor, tls};
@@ -115,7 +116,9 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
     }
     let (writer, follower) = (audit.clone(), app.clone());
     thread::Builder::new().name("audit".into()).spawn(move || writer.write_continually())?;
-    thread::Builder::new().name("policy".into()).spawn(move || follower.policy.follow())?;
+    if !app.store.is_shared() {
+        thread::Builder::new().name("policy".into()).spawn(move || follower.policy.follow())?;
+    }
     let _announced = app.home.announce(&running)?;
     let (deserted, is_deserted) = oneshot::channel();
     if temporary {
@@ -168,14 +171,15 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
 struct OutOfStep;
 
 async fn save_what_is_left(app: &App, shipper: Option<Shipper>) {
-    // The answer to a refresh may hold the only copy of the next refresh token.
-    let grants = timeout(LAST_REFRESH, app.vault.grants.settle(true)).await.map_err(anyhow::Error::from).flatten();
-    let records = async {
-        app.suspensions.settle().await?;
-        app.save_figures().await?;
-        OptionFuture::from(shipper.as_ref().map(Shipper::ship_all)).await.unwrap_or(Ok(()))
-    };
-    if let Err(error) = grants.and(timeout(LAST_WRITES, records).await.map_err(anyhow::Error::from).flatten()) {
+    let shipped = async { OptionFuture::from(shipper.as_ref().map(Shipper::ship_all)).await.unwrap_or(Ok(())) };
+    let outcomes = tokio::join!(
+        // The answer to a refresh may hold the only copy of the next refresh token.
+        within(LAST_REFRESH, app.vault.grants.settle(true)),
+        within(LAST_WRITES, app.suspensions.settle()),
+        within(LAST_WRITES, app.save_figures()),
+        within(LAST_WRITES, shipped),
+    );
+    for error in <[_; 4]>::from(outcomes).into_iter().filter_map(Result::err) {
         tracing::warn!("the store did not take the last writes: {error:#}");
     }
 }

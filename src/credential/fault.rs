@@ -1,5 +1,6 @@
 //! Why a secret cannot be used. Agents read this, so it never quotes a source or a token endpoint.
 
+use crate::crypto::Digest;
 use crate::policy::Subject;
 use crate::refusal::{Code, Refusal};
 
@@ -8,6 +9,8 @@ pub struct Fault {
     /// Goes on from "the secret NAME".
     pub(super) why: String,
     pub(super) cause: Cause,
+    /// The refresh token that was refused, where another node may have the next one and be late in storing it.
+    pub(super) stale_token: Option<Box<Digest>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,7 +29,7 @@ pub(super) enum Cause {
 
 impl Fault {
     pub(super) fn new(cause: Cause, why: impl Into<String>) -> Self {
-        Self { why: why.into(), cause }
+        Self { why: why.into(), cause, stale_token: None }
     }
 
     pub(super) fn of_value(why: impl Into<String>) -> Self {

@@ -2,21 +2,24 @@
 //! goes on holding. So it makes no difference where that secret comes from, or how often it is set again.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dashmap::DashMap;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use zeroize::Zeroizing;
 
 use super::outside::PATIENCE;
 use crate::clock;
-use crate::crypto::sha256;
+use crate::crypto::{Digest, sha256};
 use crate::store::Store;
 
 /// In milliseconds. After it, the node that claimed a line is taken to have died.
 const CLAIM: i64 = PATIENCE.as_millis() as i64 + 5000;
+/// A node that lost the database with a new token in hand saves that within seconds of its return.
+const LATE_SAVE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(50);
 
 pub struct Grants {
@@ -77,8 +80,10 @@ impl Grants {
         let turn = self.turns.entry(line.clone()).or_default().clone();
         let mut unsaved = turn.lock_owned().await;
         self.save(&line, &mut unsaved).await?;
+        let began = Instant::now();
         loop {
-            if let Some((mut grant, claimed_until)) = self.try_claim(&line, secret, first).await? {
+            let claimed = self.try_claim(&line, secret, first, began.elapsed() > LATE_SAVE);
+            if let Some((mut grant, claimed_until)) = self.store.in_time(claimed).await? {
                 let basis = Basis { refresh_token: grant.refresh_token.clone(), claimed_until };
                 grant.access.take_if(|_| !self.store.is_shared());
                 return Ok(Claim { grants: self, line, unsaved, basis, grant });
@@ -87,24 +92,29 @@ impl Grants {
         }
     }
 
-    async fn try_claim(&self, line: &str, secret: &str, first: &str) -> Result<Option<(Grant, i64)>> {
+    /// With `takes_over`, also a claim whose time is up.
+    async fn try_claim(&self, line: &str, secret: &str, first: &str, takes_over: bool) -> Result<Option<(Grant, i64)>> {
         let (mut writing, now) = (self.store.write().await?, clock::now());
         let query = sqlx::query_scalar(
             "INSERT INTO grants (line, secret, sealed, claimed_until) VALUES ($1, $2, $3, $4) ON CONFLICT (line) \
-             DO UPDATE SET secret = $2, claimed_until = $4 WHERE grants.claimed_until < $5 RETURNING sealed",
+             DO UPDATE SET secret = $2, claimed_until = $4 WHERE grants.claimed_until <= $5 RETURNING sealed",
         );
         let unspent = self.seal(line, &Grant { refresh_token: first.into(), access: None })?;
         // A lone node that has restarted need not wait for itself.
         let until = if self.store.is_shared() { now + CLAIM } else { 0 };
-        let query = query.bind(line).bind(secret).bind(unspent).bind(until).bind(now);
+        let query = query.bind(line).bind(secret).bind(unspent).bind(until).bind(if takes_over { now } else { 0 });
         let claimed: Vec<String> = query.fetch_all(writing.db()).await?;
         let _hold = writing.commit().await?;
         claimed.first().map(|sealed| Ok((self.unseal(line, sealed)?, until))).transpose()
     }
 
-    /// This also ends the claim. A late one undoes nothing that another node has done since.
     async fn save(&self, line: &str, unsaved: &mut Option<Outcome>) -> Result<()> {
-        let Some(Outcome { grant, basis }) = unsaved else { return Ok(()) };
+        let Some(outcome) = unsaved else { return Ok(()) };
+        self.store.in_time(self.write(line, outcome)).await.map(|()| *unsaved = None)
+    }
+
+    /// This also ends the claim. A late one undoes nothing that another node has done since.
+    async fn write(&self, line: &str, Outcome { grant, basis }: &Outcome) -> Result<()> {
         let mut writing = self.store.write().await?;
         let query = sqlx::query_as("SELECT sealed, claimed_until FROM grants WHERE line = $1").bind(line);
         if let Some::<(String, i64)>((stored, until)) = query.fetch_optional(writing.db()).await? {
@@ -115,7 +125,7 @@ impl Grants {
             let query = query.bind(if is_newest { self.seal(line, grant)? } else { stored });
             query.bind(if still_claims { 0 } else { until }).execute(writing.db()).await?;
         }
-        writing.commit().await.map(|_hold| *unsaved = None)
+        writing.commit().await.map(drop)
     }
 
     fn seal(&self, line: &str, grant: &Grant) -> Result<String> {
@@ -135,16 +145,22 @@ impl Grants {
 
     /// Stores what the store has failed to take. With `waits`, also what the refreshes under way will give.
     pub async fn settle(&self, waits: bool) -> Result<()> {
-        for (line, turn) in Vec::from_iter(self.turns.iter().map(|entry| (entry.key().clone(), entry.clone()))) {
-            if let Some(mut unsaved) = if waits { Some(turn.lock().await) } else { turn.try_lock().ok() } {
-                self.save(&line, &mut unsaved).await?;
-            }
-        }
-        Ok(())
+        let turns = Vec::from_iter(self.turns.iter().map(|entry| (entry.key().clone(), entry.clone())));
+        let saves =
+            turns.iter().map(async |(line, turn)| match if waits { Ok(turn.lock().await) } else { turn.try_lock() } {
+                Ok(mut unsaved) => self.save(line, &mut unsaved).await,
+                Err(_) => Ok(()),
+            });
+        join_all(saves).await.into_iter().collect()
     }
 }
 
 impl Claim<'_> {
+    /// A digest of the line's token, if another node could yet store a later one.
+    pub fn doubtful_token(&self) -> Option<Digest> {
+        self.grants.store.is_shared().then(|| sha256(&self.basis.refresh_token))
+    }
+
     /// Stores the grant as it now is.
     pub async fn release(mut self) -> Result<()> {
         *self.unsaved = Some(Outcome { grant: self.grant, basis: self.basis });

@@ -93,7 +93,8 @@ impl Vault {
         kept: &Arc<Kept>,
     ) -> Result<Arc<Secret>, Fault> {
         let name = subject.secret.clone().unwrap_or_default();
-        let minting = Minting { vault: self.clone(), name, secret, way: Way::of(subject), earlier: kept.latest() };
+        let (earlier, last_fault) = (kept.latest(), kept.fault());
+        let minting = Minting { vault: self.clone(), name, secret, way: Way::of(subject), earlier, last_fault };
         let renewal = kept.clone().renew(&self.outside.runtime, minting.run(minter.clone()));
         let deadline = match kept.unexpired() {
             Some(_) => kept.fetching_since().unwrap_or_else(Instant::now) + RENEWAL_PATIENCE,

@@ -126,9 +126,9 @@ impl Kept {
             Err(fault) => {
                 state.failures += 1;
                 state.renew_at = match fault.cause {
-                    Cause::Value | Cause::Outage => now + pause(state.failures).min(self.longest_pause),
+                    Cause::Revoked | Cause::Login if fault.stale_token.is_none() => i64::MAX,
                     Cause::Client => now + MINUTE,
-                    Cause::Revoked | Cause::Login => i64::MAX,
+                    _ => now + pause(state.failures).min(self.longest_pause),
                 };
                 (state.fault, state.fetched_at) = (Some(fault), state.fetched_at.min(now));
             }

@@ -33,6 +33,8 @@ pub struct Minting {
     pub way: Way,
     /// The token that this one follows.
     pub earlier: Option<Arc<Secret>>,
+    /// Of the fetch before this one.
+    pub last_fault: Option<Fault>,
 }
 
 struct Token {
@@ -134,9 +136,15 @@ impl Minting {
             |token: &str| self.earlier.as_ref().is_none_or(|earlier| earlier.for_sending(None) != Some(token));
         let shared = claim.grant.access.clone().filter(|access| access.request == request);
         let shared = shared.map(|Access { token, issued_at, life, .. }| Token { text: token, issued_at, life });
-        let outcome = match shared.filter(|token| is_news(&token.text) && clock::now() < token.renew_at()) {
-            Some(token) => Ok(token),
-            None => self.spend((client, url), &mut claim.grant.refresh_token, target, if_revoked).await,
+        let doubtful = claim.doubtful_token().map(Box::new);
+        let refused = self.last_fault.clone().filter(|fault| doubtful.is_some() && fault.stale_token == doubtful);
+        let outcome = match (shared.filter(|token| is_news(&token.text) && clock::now() < token.renew_at()), refused) {
+            (Some(token), _) => Ok(token),
+            (None, Some(fault)) => Err(fault),
+            (None, None) => {
+                let spent = self.spend((client, url), &mut claim.grant.refresh_token, target, if_revoked).await;
+                spent.map_err(|fault| Fault { stale_token: doubtful.filter(|_| fault.cause == if_revoked), ..fault })
+            }
         };
         if let Ok(Token { text, issued_at, life }) = &outcome {
             claim.grant.access = Some(Access { request, token: text.clone(), issued_at: *issued_at, life: *life });

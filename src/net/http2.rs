@@ -177,3 +177,37 @@ impl Body for Download {
         self.left.map_or_else(SizeHint::default, SizeHint::with_exact)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::Empty;
+    use tokio::io::duplex;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    async fn get(io: Io) -> Result<Response<Download>, Failure> {
+        let request = Request::get("https://api.test/").body(Empty::new()).unwrap();
+        Connection::start(io, Window::Narrow).await.unwrap().send(request).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_to_an_origin_that_has_gone_silent_fails_and_is_not_sent_again() {
+        let ((near, _far), began) = (duplex(1 << 16), Instant::now());
+        assert!(!get(Box::new(near)).await.err().unwrap().unprocessed);
+        assert_eq!(began.elapsed(), PING_EVERY + PONG_WITHIN);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_origin_that_answers_pings_may_think_for_an_hour() {
+        let (near, far) = duplex(1 << 16);
+        tokio::spawn(async move {
+            let mut connection = h2::server::handshake(far).await.unwrap();
+            let (_request, mut answer) = connection.accept().await.unwrap().unwrap();
+            assert!(timeout(Duration::from_secs(3600), connection.accept()).await.is_err());
+            answer.send_response(Response::new(()), true).unwrap();
+            connection.accept().await;
+        });
+        assert!(get(Box::new(near)).await.is_ok());
+    }
+}

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
@@ -40,6 +41,8 @@ pub struct LivePolicy {
     current: ArcSwap<Policy>,
     /// Otherwise the documents are in a shared store, and it is told of each change.
     follows_files: bool,
+    /// Those documents do not load here, as when a later release wrote them.
+    lags_store: AtomicBool,
     attempt: Mutex<Attempt>,
 }
 
@@ -69,6 +72,7 @@ impl LivePolicy {
             limit,
             current,
             follows_files: true,
+            lags_store: false.into(),
             attempt: Mutex::new(Attempt { listing, error: None }),
         })
     }
@@ -76,7 +80,14 @@ impl LivePolicy {
     pub fn of_documents(files: &[SourceFile], limit: Size) -> Result<Self, Problem> {
         let (current, attempt) =
             (ArcSwap::from_pointee(Policy::compile(files)?), Attempt { listing: Ok(Vec::new()), error: None });
-        Ok(Self { home: PathBuf::new(), limit, current, follows_files: false, attempt: Mutex::new(attempt) })
+        Ok(Self {
+            home: PathBuf::new(),
+            limit,
+            current,
+            follows_files: false,
+            lags_store: false.into(),
+            attempt: Mutex::new(attempt),
+        })
     }
 
     /// The home's files, whether or not they load.
@@ -86,7 +97,14 @@ impl LivePolicy {
 
     /// Puts a shared store's policy in force, or notes why it cannot be.
     pub fn replace(&self, compiled: Result<Arc<Policy>, Problem>) {
-        self.settle(&mut self.attempt.lock(), compiled);
+        let attempt = &mut *self.attempt.lock();
+        self.settle(attempt, compiled);
+        self.lags_store.store(attempt.error.is_some(), Relaxed);
+    }
+
+    /// Whether other nodes may be enforcing a policy that this one cannot.
+    pub fn lags_store(&self) -> bool {
+        self.lags_store.load(Relaxed)
     }
 
     pub fn current(&self) -> Guard<Arc<Policy>> {
@@ -207,10 +225,11 @@ impl LivePolicy {
             }
             Err(problem) => {
                 if attempt.error.as_ref().map(Problem::to_string) != Some(problem.to_string()) {
-                    tracing::error!(
-                        "the saved policy does not load, so {} stays in force:\n{problem}",
-                        self.current().version
-                    );
+                    let outcome = match self.follows_files {
+                        true => format!("{} stays in force", self.current().version),
+                        false => "this node refuses requests".into(),
+                    };
+                    tracing::error!("the saved policy does not load, so {outcome}:\n{problem}");
                 }
                 attempt.error = Some(problem);
             }

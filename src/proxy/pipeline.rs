@@ -77,7 +77,7 @@ async fn permit(
     loop {
         let verdict = {
             let _turn = match read.as_ref().is_some_and(|read| read.is_large()) {
-                true => Some(aside(|| exchange.link.worker.take_turn(&lease.terms.agent)).await),
+                true => Some(aside(|| exchange.link.worker.turns.take(&lease.terms.agent)).await),
                 false => None,
             };
             let policy = app.policy.current();

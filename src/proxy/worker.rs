@@ -5,16 +5,15 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Result;
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use tokio::runtime::{Builder, Handle};
-use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 
 use super::exchange::Exchange;
 use super::pipeline;
+use super::turns::Turns;
 use super::upload::Attempt;
 use crate::app::App;
 use crate::audit::Queue;
@@ -56,18 +55,10 @@ pub struct Worker {
     pub pool: Pool<Attempt>,
     pub audit: Arc<Queue>,
     pub under_way: Mutex<Slab<Weak<Exchange>>>,
-    turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+    pub turns: Turns,
 }
 
 impl Worker {
-    /// For work that keeps this thread long. An agent does one such piece at a time, and all else that is ready goes first.
-    pub async fn take_turn(&self, agent: &str) -> OwnedMutexGuard<()> {
-        let turn = self.turns.lock().entry(agent.into()).or_default().clone();
-        let turn = turn.lock_owned().await;
-        tokio::task::yield_now().await;
-        turn
-    }
-
     pub fn start(
         shared: Arc<Shared>,
         audit: Arc<Queue>,

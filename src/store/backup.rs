@@ -14,7 +14,7 @@ use super::{MIGRATIONS, Store, keys};
 use crate::home::Home;
 use crate::settings;
 
-/// The others hold what passes: notices, sessions, large bodies and the audit log.
+/// Of the others, `documents` goes in the heading, and the rest hold what passes, or the audit log.
 const TABLES: &str = "keys secrets removed_secrets grants leases tokens suspensions narrowings questions releases deliveries \
     changes last_uses tallies";
 
@@ -144,4 +144,27 @@ async fn insert(db: &mut sqlx::AnyConnection, table: &str, row: &Map<String, Val
     });
     query.execute(db).await?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use sqlx::{Connection, SqliteConnection};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_table_is_forgotten_by_a_backup_or_by_a_rotation_of_the_key() {
+        let mut db = SqliteConnection::connect("sqlite::memory:").await.unwrap();
+        MIGRATIONS.run(&mut db).await.unwrap();
+        let query = "SELECT name, 'sealed' IN (SELECT name FROM pragma_table_info(own.name)) FROM sqlite_schema AS own \
+            WHERE type = 'table'";
+        let tables: Vec<(String, bool)> = sqlx::query_as(query).fetch_all(&mut db).await.unwrap();
+        let left_out = "_sqlx_migrations audit bodies counters documents notices passes shipped";
+
+        assert_eq!(tables.len(), TABLES.split_whitespace().chain(left_out.split(' ')).count(), "{tables:?}");
+        for (table, is_sealed) in tables {
+            assert!(TABLES.split_whitespace().chain(left_out.split(' ')).any(|known| known == table), "{table}");
+            assert_eq!(keys::SEALED.iter().any(|(known, ..)| *known == table), is_sealed, "{table}");
+        }
+    }
 }

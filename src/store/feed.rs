@@ -1,16 +1,17 @@
 //! How nodes that share a store learn of one another's writes: each write leaves a notice, and each node polls for them.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use sqlx::AnyPool;
+use sqlx::{AnyConnection, AnyExecutor, AnyPool, Connection};
 use tokio::sync::{Notify, RwLock, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::clock;
+use crate::clock::{self, within};
 use crate::config::Span;
 use crate::crypto::random;
 use crate::quota::Quota;
@@ -20,8 +21,8 @@ const POLL: Duration = Duration::from_millis(100);
 /// While a request waits for a person, who may answer on another node.
 const EAGER_POLL: Duration = Duration::from_millis(10);
 /// For a database that has gone silent.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Longer than the database lets a statement wait for the write lock.
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+/// Longer than the database lets a statement of a write take.
 const LONGEST_STATEMENT: Duration = Duration::from_secs(18);
 const AT_ONCE: usize = 200;
 const KEPT: i64 = 100_000;
@@ -74,7 +75,7 @@ pub struct Feed {
     /// The requests that wait for a notice.
     pub(super) waiting: Quota,
     pub(super) applying: RwLock<()>,
-    /// How many this node's writes have begun.
+    /// How many statements this node's writes have begun.
     pub(super) statements: AtomicU64,
 }
 
@@ -101,10 +102,17 @@ impl Feed {
         Ok(())
     }
 
-    pub(super) fn applied(&self) -> i64 {
+    fn applied(&self) -> i64 {
         self.applied.lock().id
     }
 
+    /// The items that have changed, and that this node has yet to read again.
+    pub async fn unread(&self, db: impl AnyExecutor<'_>, topic: Topic) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT item FROM notices WHERE id > $1 AND topic = $2").bind(self.applied());
+        Ok(query.bind(serde_json::to_string(&topic)?).fetch_all(db).await?)
+    }
+
+    /// Whether the latest poll got all changes, and could apply them.
     pub fn is_reachable(&self) -> bool {
         self.polled.borrow().succeeded
     }
@@ -166,7 +174,9 @@ impl Feed {
             let query =
                 sqlx::query_as("SELECT id, stamp, topic, item FROM notices WHERE id >= $1 ORDER BY id LIMIT $2");
             let rows: Vec<(i64, i64, String, String)> =
-                in_time(query.bind(applied.id).bind(AT_ONCE as i64).fetch_all(db)).await.context(UNREACHABLE)?;
+                within(PATIENCE, query.bind(applied.id).bind(AT_ONCE as i64).fetch_all(db))
+                    .await
+                    .context(UNREACHABLE)?;
             let news = match rows.as_slice() {
                 [(id, stamp, ..), news @ ..] if applied == (Mark { id: *id, stamp: *stamp }) => news,
                 _ => return Ok(Standing::Lost),
@@ -177,7 +187,7 @@ impl Feed {
                 let mut read = foldhash::HashSet::default();
                 for (id, stamp, topic, item) in news {
                     if read.insert((topic, item)) {
-                        in_time(reload(serde_json::from_str(topic)?, item.clone()))
+                        within(PATIENCE, reload(serde_json::from_str(topic)?, item.clone()))
                             .await
                             .with_context(|| format!("cannot apply a change of {topic}"))?;
                     }
@@ -192,13 +202,19 @@ impl Feed {
 
     /// One whose connection has gone silent never ends, and holds up all changes.
     async fn until_a_write_hangs(&self, db: &AnyPool) {
+        // Not through the pool, whose connections may all be held by such writes.
+        let options = db.connect_options();
+        let answers =
+            async || within(PATIENCE, async { AnyConnection::connect_with(&options).await?.close().await }).await;
         loop {
             sleep(PATIENCE).await;
-            let statements = self.statements.load(SeqCst);
-            if in_time(db.acquire()).await.is_ok()
-                && timeout(LONGEST_STATEMENT, self.applying.write()).await.is_err()
+            // No new write begins while this waits.
+            let (statements, mut all_ended) = (self.statements.load(SeqCst), pin!(self.applying.write()));
+            if timeout(PATIENCE, &mut all_ended).await.is_err()
+                && answers().await.is_ok()
+                && timeout(LONGEST_STATEMENT - PATIENCE, all_ended).await.is_err()
                 && self.statements.load(SeqCst) == statements
-                && in_time(db.acquire()).await.is_ok()
+                && answers().await.is_ok()
             {
                 return;
             }
@@ -209,8 +225,4 @@ impl Feed {
         sqlx::query("DELETE FROM notices WHERE id < $1").bind(self.applied() - KEPT).execute(db).await?;
         Ok(())
     }
-}
-
-async fn in_time<T, E: Into<anyhow::Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T> {
-    timeout(PATIENCE, work).await?.map_err(Into::into)
 }

@@ -18,7 +18,7 @@ use crate::home::{Home, PRIVATE, write_atomically};
 const VARIABLE: &str = "KEYWARD_MASTER_KEY";
 const FORMAT: u32 = 1;
 /// Each table that has a column `sealed`, with its key's column and what goes before that in the value's purpose.
-const SEALED: [(&str, &str, &str); 6] = [
+pub(super) const SEALED: [(&str, &str, &str); 6] = [
     ("keys", "name", ""),
     ("secrets", "name", "secret "),
     ("removed_secrets", "name", "secret "),

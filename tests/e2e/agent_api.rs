@@ -127,6 +127,41 @@ async fn narrowing_binds_that_agent_alone() {
 }
 
 #[tokio::test]
+async fn an_agent_has_120_narrowings_a_minute_over_all_its_leases() {
+    let (_origin, keyward) = start("100ms", "").await;
+    let narrow = async |sandbox: &Sandbox| {
+        call(sandbox, "PUT /secrets/hosts/api", json!({"guard": true, "hosts": ["api.test"]})).await.status
+    };
+    for _ in 0..120 {
+        assert_eq!(narrow(&keyward.agent).await, 200);
+    }
+    assert_eq!(narrow(&keyward.lease(json!({"agent": "default"})).await).await, 429);
+    assert_eq!(narrow(&keyward.lease(json!({"agent": "other"})).await).await, 200);
+}
+
+#[tokio::test]
+async fn the_descendants_of_a_lease_that_has_ended_leave_the_store() {
+    let (_origin, mut keyward) = start("100ms", "").await;
+    let root = keyward.lease(json!({"agent": "default", "conversationId": "doomed"})).await;
+    let mut parent = root.clone();
+    for _ in 0..3 {
+        parent = child_of(&keyward, &parent, json!({"ttl": "1000d"})).await;
+    }
+    child_of(&keyward, &keyward.agent, json!({"labels": {"is": "spared"}})).await;
+    keyward.revoke(&root).await;
+    // It sweeps as it starts.
+    keyward.crash().await;
+
+    let file = keyward.home.workdir().join("rows");
+    let rows = eventually("the sweep", async || {
+        std::fs::remove_file(&file).ok();
+        keyward.home.cli(&["backup", "rows"]).await.ok();
+        Some(std::fs::read_to_string(&file).unwrap()).filter(|rows| !rows.contains("doomed"))
+    });
+    assert_contains(&rows.await, "spared");
+}
+
+#[tokio::test]
 async fn widening_waits_for_an_owner() {
     let (origin, keyward) = start("20s", "").await;
     let wider = json!({"guard": true, "hosts": ["api.test", "new.test"]});

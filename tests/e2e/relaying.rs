@@ -4,6 +4,7 @@ use std::io::Write;
 
 use http::Response;
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 
@@ -259,6 +260,64 @@ async fn an_early_answer_reaches_a_client_that_is_still_uploading() {
         server.close_write().await;
         let reply = pending.reply().await;
         assert_eq!((reply.status, &*reply.text()), (413, "too big"));
+    }
+}
+
+/// Answers at once, and hands the unread body to the test.
+async fn hasty(speaks: Speaks) -> (Origin, mpsc::UnboundedReceiver<Incoming>) {
+    let (unread, bodies) = mpsc::unbounded_channel();
+    let origin = Origin::streaming(speaks, move |request| {
+        unread.send(request.into_body()).unwrap();
+        async { Response::new(full("taken")) }
+    });
+    (origin.await, bodies)
+}
+
+#[tokio::test]
+async fn an_origin_that_answers_first_and_reads_afterwards_gets_the_whole_upload() {
+    for speaks in [Speaks::Http1, Speaks::Http2] {
+        let (origin, mut bodies) = hasty(speaks).await;
+        let keyward = Keyward::start(origin.addr, &allow_all()).await;
+        let mut client = keyward.agent.connect(Version::HTTP_2).await;
+
+        assert_eq!(client.send(post("/", noise(30_000_000))).await.ok().text(), "taken");
+        let (mut body, mut received) = (bodies.recv().await.unwrap(), Vec::new());
+        while received.len() < 30_000_000 {
+            received.extend(within("the upload", body.frame()).await.unwrap().unwrap().into_data().unwrap());
+        }
+        assert!(received == noise(30_000_000));
+    }
+}
+
+#[tokio::test]
+async fn an_origin_that_answers_and_never_reads_is_let_go_of_and_the_request_is_recorded() {
+    for speaks in [Speaks::Http1, Speaks::Http2] {
+        let (origin, mut bodies) = hasty(speaks).await;
+        let keyward = Keyward::start(origin.addr, &allow_all()).await;
+        let mut client = keyward.agent.connect(Version::HTTP_2).await;
+
+        client.send(post("/deaf", noise(30_000_000))).await.ok();
+        let unread = bodies.recv().await.unwrap();
+        assert_eq!(keyward.record("/deaf").await["status"], 200);
+        assert!(within("the upload to break off", unread.collect()).await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn an_http2_origins_length_reaches_the_client_with_or_without_a_body() {
+    let answer = |seen: &Seen| {
+        let body = if seen.method == "HEAD" { "" } else { "hello" };
+        Response::builder().header("content-length", "5").body(full(body)).unwrap()
+    };
+    let origin = Origin::answering(Speaks::Http2, answer).await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+
+    for version in VERSIONS {
+        let mut connection = keyward.agent.connect(version).await;
+        for (method, body) in [("HEAD", ""), ("GET", "hello"), ("HEAD", "")] {
+            let reply = promptly(connection.send(request(method, "/"))).await;
+            assert_eq!((reply.status, reply.header("content-length"), &*reply.text()), (200, Some("5"), body));
+        }
     }
 }
 

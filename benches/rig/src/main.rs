@@ -160,7 +160,8 @@ async fn run(options: &Options, stage: &Stage, workload: &Workload) -> Result<Re
                     peers.insert(*kind, peer);
                 }
                 let peer: &Peer = &peers[kind];
-                measure(stage, (&peer.process, &peer.route), load, turn).await
+                let sample = measure(stage, (&peer.process, &peer.route), load, turn).await;
+                sample.with_context(|| format!("its log ends:\n{}", peer.process.last_words()))
             };
             samples.push(
                 tokio::time::timeout(Duration::from_secs(300), take_turn)

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,11 @@ use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 /// It and its children end when it is dropped.
-pub struct Process(Child, u16);
+pub struct Process {
+    child: Child,
+    port: u16,
+    log: PathBuf,
+}
 
 impl Process {
     /// Starts `words` on `cores`, and waits until it listens on `port`.
@@ -21,19 +25,26 @@ impl Process {
         let mut command = Command::new("taskset");
         // The signal ends it even if the benchmark itself is killed.
         command.args(["-c", cores, "setpriv", "--pdeathsig", "TERM"]).args(words).process_group(0);
-        let mut process = Self(command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?, port);
+        let child = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?;
+        let mut process = Self { child, port, log };
         let started = Instant::now();
         while TcpStream::connect(("127.0.0.1", port)).is_err() {
-            if process.0.try_wait()?.is_some() || started.elapsed() > Duration::from_secs(30) {
-                bail!("{words:?} did not start:\n{}", fs::read_to_string(log)?);
+            if process.child.try_wait()?.is_some() || started.elapsed() > Duration::from_secs(30) {
+                bail!("{words:?} did not start:\n{}", process.last_words());
             }
             std::thread::sleep(Duration::from_millis(5));
         }
         Ok(process)
     }
 
+    pub fn last_words(&self) -> String {
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        let lines = Vec::from_iter(log.lines());
+        lines[lines.len().saturating_sub(20)..].join("\n")
+    }
+
     fn tree(&self) -> Vec<u32> {
-        let (mut tree, mut next) = (vec![self.0.id()], 0);
+        let (mut tree, mut next) = (vec![self.child.id()], 0);
         while let Some(pid) = tree.get(next) {
             let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
             tree.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
@@ -54,20 +65,20 @@ impl Process {
 
     /// User and system time of the children that have ended.
     pub fn reaped_cpu_seconds(&self) -> f64 {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap_or_default();
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap_or_default();
         let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
         let ticks: f64 = fields.skip(13).take(2).filter_map(|field| field.parse::<f64>().ok()).sum();
         ticks / rustix::param::clock_ticks_per_second() as f64
     }
 
     pub fn descriptors(&self) -> Result<usize> {
-        Ok(fs::read_dir(format!("/proc/{}/fd", self.0.id()))?.count())
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.child.id()))?.count())
     }
 
     /// Gives it five seconds to end by itself, for a program that must clean up.
     pub fn stop(&mut self, signal: Signal) {
-        let (_, started) = (kill_process(Pid::from_child(&self.0), signal), Instant::now());
-        while matches!(self.0.try_wait(), Ok(None)) && started.elapsed() < Duration::from_secs(5) {
+        let (_, started) = (kill_process(Pid::from_child(&self.child), signal), Instant::now());
+        while matches!(self.child.try_wait(), Ok(None)) && started.elapsed() < Duration::from_secs(5) {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
@@ -91,11 +102,12 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
-        let _ = self.0.wait();
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        let _ = self.child.wait();
         // Squid, when killed, leaves these behind.
         let segments = fs::read_dir("/dev/shm").into_iter().flatten().flatten();
-        let own = segments.filter(|file| file.file_name().to_string_lossy().starts_with(&format!("bench{}-", self.1)));
+        let own =
+            segments.filter(|file| file.file_name().to_string_lossy().starts_with(&format!("bench{}-", self.port)));
         own.for_each(|file| drop(fs::remove_file(file.path())));
     }
 }

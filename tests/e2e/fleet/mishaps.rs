@@ -122,3 +122,38 @@ async fn a_node_that_cannot_publish_the_next_ca_still_follows_later_changes() {
     assert!(stuck.home.log().contains("certs/ is out of date"));
     fs::remove_dir(bundle).unwrap();
 }
+
+#[tokio::test]
+async fn a_node_that_has_missed_changes_which_the_store_no_longer_lists_starts_afresh() {
+    let (_origin, fleet) = start("").await;
+    let [writer, sleeper, _] = &fleet.nodes;
+    kill_process(sleeper.server.pid, Signal::STOP).unwrap();
+    writer.admin("PUT /suspensions/api", Value::Null).await.ok();
+    writer.lease(json!({"agent": "default"})).await;
+    writer.status().await;
+    fleet.database.execute("DELETE FROM notices WHERE id < (SELECT MAX(id) FROM notices)");
+    kill_process(sleeper.server.pid, Signal::CONT).unwrap();
+
+    restarted(sleeper).await;
+    sleeper.agent.get("/").await.denied();
+}
+
+#[tokio::test]
+async fn nodes_refuse_requests_while_the_store_has_a_policy_that_they_cannot_load() {
+    let (origin, fleet) = start("").await;
+    let rewrite = |content: &str| {
+        fleet.database.execute(&format!(
+            "UPDATE counters SET value = value + 1 WHERE name = 'notices'; UPDATE documents SET content = {content}; \
+             INSERT INTO notices SELECT value, '\"policy\"', '', 1 FROM counters WHERE name = 'notices'"
+        ))
+    };
+
+    rewrite("content || E'\\n[future]'");
+    fleet.all_report(503, "policy_unloadable").await;
+    fleet.nodes[1].agent.get("/").await.refused(503, "unavailable");
+    origin.assert_never_dialled();
+
+    rewrite("replace(content, '[future]', '')");
+    fleet.all_report(200, "ready").await;
+    fleet.nodes[1].agent.get("/").await.ok();
+}

@@ -158,6 +158,7 @@ async fn the_password_in_the_url_reaches_no_error() {
         format!("{server}/absent"),
         format!("{server}/postgres?sslmode=verify-full"),
         format!("{server}/postgres?sslmode=perhaps"),
+        format!("{server}/absent?sslpassword={OTHER_SECRET}"),
         format!("{account}@127.0.0.1:port/absent"),
         format!("{account}-wrong@{}/postgres", server.rsplit_once('@').unwrap().1),
         url.replace("postgres://", "mysql://"),
@@ -175,4 +176,18 @@ async fn the_password_in_the_url_reaches_no_error() {
         assert_contains(&home.cli(&["serve"]).await.failed(), "keyward.toml");
     }
     home.write("keyward.toml", "");
+}
+
+#[tokio::test]
+async fn a_node_speaks_tls_to_a_database_that_it_can_verify_and_to_no_other() {
+    let database = Cluster::private().database();
+    database.cluster.require_tls().await;
+    let home = Home::new("").env("KEYWARD_MASTER_KEY", MASTER_KEY);
+    home.write("db-ca.pem", &PKI.ca);
+    let url = database.url() + "?sslmode=verify-full";
+
+    let home = home.env("KEYWARD_STORE_URL", &url);
+    assert_contains(&home.cli(&["serve"]).await.failed(), "certificate");
+    let trusting = format!("{url}&sslrootcert={}", home.path("db-ca.pem").display());
+    assert_eq!(home.env("KEYWARD_STORE_URL", &trusting).serve().await.status().await["store"], "postgres");
 }

@@ -136,3 +136,22 @@ async fn each_webhook_is_delivered_once() {
     delivered.sort();
     assert_eq!(delivered, expected);
 }
+
+#[tokio::test]
+async fn two_nodes_that_give_one_standing_yes_at_once_store_it_once() {
+    let oncall = "approvers = ['oncall@corp.example']";
+    let rules = ["/a", "/b"].map(|path| format!("{{ paths = '{path}', action = 'ask', {oncall} }}")).join(", ");
+    let policy = api(&format!("rules = [{rules}]\ngate = {{ {oncall}, scope = 'conversation' }}"));
+    let fleet = Fleet::start(Cluster::shared(), || Home::new(&policy).settings(SHORT_HOLD)).await;
+    let [first, second, _] = &fleet.nodes;
+    let token = first.token_for("owner", Some("oncall@corp.example")).await;
+
+    for _ in 0..8 {
+        let sandbox = first.lease(json!({"agent": "default"})).await;
+        let (a, b) = (first.ask(&sandbox, get("/a")).await, first.ask(&sandbox, get("/b")).await);
+        let yes = || json!({"decision": "allow"});
+        let (one, other) = tokio::join!(first.answer_as(&token, &a, yes()), second.answer_as(&token, &b, yes()));
+        assert_eq!((one.status, other.status), (200, 200));
+    }
+    assert_eq!(fleet.database.execute("SELECT COUNT(*) FROM releases").trim(), "8");
+}

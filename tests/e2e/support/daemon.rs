@@ -5,10 +5,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Child;
+use std::sync::{Arc, Weak};
 
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 use tokio::process::Command;
+use tokio::sync::Mutex;
 
 use super::tools::programs;
 use super::{eventually, lossy};
@@ -75,5 +77,24 @@ impl Drop for Daemon {
             let lines: Vec<_> = log.lines().collect();
             eprintln!("--- the end of {}'s log\n{}", self.name, lines[lines.len().saturating_sub(15)..].join("\n"));
         }
+    }
+}
+
+/// One server for the tests that are running at the moment.
+pub(super) struct Shared<T>(Mutex<Weak<T>>);
+
+impl<T> Shared<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::const_new(Weak::new()))
+    }
+
+    pub async fn get_or(&self, launch: impl Future<Output = T>) -> Arc<T> {
+        let mut running = self.0.lock().await;
+        if let Some(server) = running.upgrade() {
+            return server;
+        }
+        let server = Arc::new(launch.await);
+        *running = Arc::downgrade(&server);
+        server
     }
 }

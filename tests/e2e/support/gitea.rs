@@ -5,16 +5,16 @@ use std::net::SocketAddr;
 use std::os::unix::fs::chown;
 use std::path::Path;
 use std::process::Child;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 
 use aho_corasick::AhoCorasick;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::process::Command;
-use tokio::sync::Mutex;
 
+use super::daemon::Shared;
 use super::process::Output;
 use super::tools::{SERVICES_PKI, programs};
 use super::{Home, Keyward, Sandbox, base64, command, eventually, lossy, run};
@@ -103,14 +103,8 @@ struct Server {
 impl Server {
     /// Starting takes seconds, so tests that overlap share one server. It ends with the last of them.
     async fn shared() -> Arc<Self> {
-        static RUNNING: Mutex<Weak<Server>> = Mutex::const_new(Weak::new());
-        let mut running = RUNNING.lock().await;
-        if let Some(server) = running.upgrade() {
-            return server;
-        }
-        let server = Arc::new(Self::launch().await);
-        *running = Arc::downgrade(&server);
-        server
+        static RUNNING: Shared<Server> = Shared::new();
+        RUNNING.get_or(Self::launch()).await
     }
 
     async fn launch() -> Self {

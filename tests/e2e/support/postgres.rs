@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 use tempfile::TempDir;
 
 use super::daemon::Reserved;
-use super::{OTHER_SECRET, lossy};
+use super::{OTHER_SECRET, PKI, lossy};
 
 const NOBODY: u32 = 65534;
 
@@ -84,6 +84,15 @@ impl Cluster {
     /// `mode` is `fast`, or `immediate` for a crash.
     pub async fn stop(self: &Arc<Self>, mode: &'static str) {
         self.run_aside("pg_ctl", &["stop", "--mode", mode]).await;
+    }
+
+    /// With the origins' certificate.
+    pub async fn require_tls(self: &Arc<Self>) {
+        self.stop("fast").await;
+        let script = r#"umask 077; cd data; echo "$1" > server.crt; echo "$2" > server.key
+            echo 'ssl = on' >> postgresql.conf; echo 'hostssl all all all scram-sha-256' > pg_hba.conf"#;
+        self.run("sh", &["-ec", script, "sh", &PKI.cert, &PKI.key]);
+        self.start().await;
     }
 
     /// Copies the files of a stopped cluster.

@@ -2,14 +2,13 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
-use tokio::sync::Mutex;
 
-use super::daemon::{Daemon, Reserved, program};
+use super::daemon::{Daemon, Reserved, Shared, program};
 use super::process::Output;
 use super::{Home, SECRET, command, eventually, fixture, python, run};
 
@@ -39,14 +38,8 @@ impl Seaweed {
 
     /// Uploads stall for its first 15 seconds, so tests that overlap share one server. It ends with the last of them.
     pub async fn shared() -> Arc<Self> {
-        static RUNNING: Mutex<Weak<Seaweed>> = Mutex::const_new(Weak::new());
-        let mut running = RUNNING.lock().await;
-        if let Some(server) = running.upgrade() {
-            return server;
-        }
-        let server = Arc::new(Self::launch().await);
-        *running = Arc::downgrade(&server);
-        server
+        static RUNNING: Shared<Seaweed> = Shared::new();
+        RUNNING.get_or(Self::launch()).await
     }
 
     async fn launch() -> Self {

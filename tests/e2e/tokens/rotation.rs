@@ -37,14 +37,19 @@ async fn a_crowd_at_expiry_causes_one_refresh_even_if_its_first_caller_leaves() 
     assert_eq!(issuer.fetches().await, ["ok", "ok"]);
 }
 
-#[tokio::test]
-async fn a_refresh_that_nobody_waits_for_any_more_is_stored() {
-    let (mut issuer, origin, mut keyward) = start(&oauth2("")).await;
+/// The issuer holds its answer back, and the request that caused the refresh has left.
+async fn abandoned_refresh() -> (Issuer, Origin, Keyward) {
+    let (mut issuer, origin, keyward) = start(&oauth2("")).await;
     set_client(&keyward, signed_in()).await;
     issuer.set(json!({"hold": true})).await;
-    let only = keyward.agent.begin(get("/"));
+    let _only = keyward.agent.begin(get("/"));
     issuer.wait_for_fetches(1).await;
-    drop(only);
+    (issuer, origin, keyward)
+}
+
+#[tokio::test]
+async fn a_refresh_that_nobody_waits_for_any_more_is_stored() {
+    let (mut issuer, origin, mut keyward) = abandoned_refresh().await;
     pause(200).await;
     issuer.set(json!({"hold": false})).await;
     pause(200).await;
@@ -134,12 +139,7 @@ async fn two_connections_that_share_a_grant_never_spend_one_token_twice() {
 
 #[tokio::test]
 async fn a_stop_waits_for_a_refresh_that_is_under_way() {
-    let (mut issuer, origin, mut keyward) = start(&oauth2("")).await;
-    set_client(&keyward, signed_in()).await;
-    issuer.set(json!({"hold": true})).await;
-    let only = keyward.agent.begin(get("/"));
-    issuer.wait_for_fetches(1).await;
-    drop(only);
+    let (mut issuer, origin, mut keyward) = abandoned_refresh().await;
 
     tokio::join!(keyward.server.stop(Signal::TERM), async {
         pause(500).await;
