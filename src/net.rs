@@ -1,6 +1,7 @@
 //! Names, addresses, certificates and connections.
 
 mod authority;
+mod batch;
 mod dial;
 mod guard;
 mod hosts;
@@ -11,10 +12,12 @@ mod parent;
 mod pool;
 mod settings;
 mod socket;
+mod spare;
 pub mod tls;
 mod windows;
 
 pub use authority::{Authority, StoredAuthority};
+pub use batch::Batched;
 pub use dial::{Destination, Dialer, send_once};
 pub use guard::AddrRange;
 pub use hosts::{HostIndex, HostPattern};

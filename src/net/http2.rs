@@ -17,7 +17,7 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::time::{sleep, timeout};
 
 use super::linger::{self, Wanted};
-use super::{Failure, Io, RESPONSE_HEAD, Window};
+use super::{Batched, Failure, Io, RESPONSE_HEAD, Window};
 
 const MOST_STREAMS: usize = 100;
 const SEND_BUFFER: usize = 1 << 20;
@@ -35,6 +35,7 @@ pub struct Connection {
 
 impl Connection {
     pub async fn start(io: Io, window: Window) -> Result<Self, h2::Error> {
+        let io = Batched::new(io);
         let (sender, mut connection) = Builder::new()
             .initial_window_size(window.bytes())
             // Room for every stream's window, so that one agent's stalled reader cannot hold up another's.
@@ -44,11 +45,11 @@ impl Connection {
             .max_header_list_size(RESPONSE_HEAD)
             .max_send_buffer_size(SEND_BUFFER)
             .enable_push(false)
-            .handshake(io)
+            .handshake(io.clone())
             .await?;
         let heard = Arc::<AtomicBool>::default();
         let dead = until_dead(connection.ping_pong(), heard.clone());
-        tokio::spawn(async move { drop(select(connection, pin!(dead)).await) });
+        tokio::spawn(async move { drop(select(pin!(io.drive(connection)), pin!(dead)).await) });
         Ok(Self { sender, heard })
     }
 

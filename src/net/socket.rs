@@ -1,6 +1,5 @@
 //! TCP sockets that make few system calls and hold no buffer while idle.
 
-use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, TcpListener};
 use std::pin::Pin;
@@ -11,14 +10,10 @@ use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-const READ_AHEAD: usize = 256 << 10;
-const SPARE_BUFFERS: usize = 8;
+use super::spare;
+
 const BACKLOG: i32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-
-thread_local! {
-    static SPARE: RefCell<Vec<BytesMut>> = const { RefCell::new(Vec::new()) };
-}
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -56,14 +51,13 @@ impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
         let mut ahead = match self.ahead.take() {
             Some(ahead) => ahead,
-            None if out.remaining() >= READ_AHEAD / 4 => return Pin::new(&mut self.tcp).poll_read(cx, out),
+            None if out.remaining() >= spare::SIZE / 4 => return Pin::new(&mut self.tcp).poll_read(cx, out),
             None => {
                 ready!(self.tcp.poll_read_ready(cx))?;
-                let mut buffer = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-                buffer.reserve(READ_AHEAD);
+                let mut buffer = spare::borrow();
                 let read = tokio_util::io::poll_read_buf(Pin::new(&mut self.tcp), cx, &mut buffer);
                 if !matches!(read, Poll::Ready(Ok(_))) {
-                    give_back(buffer);
+                    spare::give_back(buffer);
                     return read.map_ok(drop);
                 }
                 buffer
@@ -71,20 +65,12 @@ impl AsyncRead for Socket {
         };
         out.put((&mut ahead).take(out.remaining()));
         if ahead.is_empty() {
-            give_back(ahead);
+            spare::give_back(ahead);
         } else {
             self.ahead = Some(ahead);
         }
         Poll::Ready(Ok(()))
     }
-}
-
-fn give_back(buffer: BytesMut) {
-    SPARE.with_borrow_mut(|spare| {
-        if spare.len() < SPARE_BUFFERS {
-            spare.push(buffer);
-        }
-    });
 }
 
 impl AsyncWrite for Socket {

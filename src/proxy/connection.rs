@@ -25,7 +25,7 @@ use super::tunnel::{self, TLS_HANDSHAKE};
 use super::{headers, pipeline, websocket};
 use crate::clock;
 use crate::lease::Lease;
-use crate::net::{Origin, Scheme, Socket, Window, tls};
+use crate::net::{Batched, Origin, Scheme, Socket, Window, tls};
 use crate::refusal::{Code, Refusal};
 
 const GLANCE: Duration = Duration::from_millis(100);
@@ -143,6 +143,7 @@ async fn close(mut io: Peekable, last_words: Vec<u8>) -> std::io::Result<()> {
 async fn serve_http2(link: &Arc<Link>, io: Peekable) -> Option<()> {
     let head_limit = u32::try_from(link.app().settings.limits.request_head.0).unwrap_or(u32::MAX);
     let window = Window::for_lease_with(link.tunnel.get()?.lease.connections.used());
+    let io = Batched::new(Box::new(Wire { io, link: link.clone() }));
     let connection = http2::Builder::new(TokioExecutor::new())
         .auto_date_header(false)
         // Twice the limit, so that the usual offender gets a refusal that explains itself.
@@ -152,10 +153,10 @@ async fn serve_http2(link: &Arc<Link>, io: Peekable) -> Option<()> {
         .initial_stream_window_size(window.bytes())
         // More than one stream's, so that an upload to a slow origin does not hold up its neighbours.
         .initial_connection_window_size(4 * window.bytes())
-        .serve_connection(TokioIo::new(Wire { io, link: link.clone() }), service_fn(|request| respond(link, request)));
+        .serve_connection(TokioIo::new(io.clone()), service_fn(|request| respond(link, request)));
     tokio::select! {
         biased;
-        ended = connection => ended.ok(),
+        ended = io.drive(connection) => ended?.ok(),
         _ = lull(link) => None,
     }
 }
