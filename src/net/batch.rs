@@ -13,6 +13,8 @@ use tokio_util::io::poll_write_buf;
 
 use super::{Io, spare};
 
+const WORTH_ITS_OWN_CALL: usize = 64 << 10;
+
 /// One clone goes to the connection, and another must [`drive`](Self::drive) it.
 #[derive(Clone)]
 pub struct Batched(Arc<Mutex<Inner>>);
@@ -66,8 +68,12 @@ impl AsyncWrite for Batched {
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
         let mut inner = self.0.lock();
-        if inner.unsent.as_ref().is_some_and(|unsent| unsent.len() == unsent.capacity()) {
+        let is_large = parts.iter().any(|part| part.len() >= WORTH_ITS_OWN_CALL);
+        if is_large || inner.unsent.as_ref().is_some_and(|unsent| unsent.len() == unsent.capacity()) {
             ready!(inner.poll_send(cx))?;
+        }
+        if is_large {
+            return Pin::new(&mut inner.io).poll_write_vectored(cx, parts);
         }
         let unsent = inner.unsent.get_or_insert_with(spare::borrow);
         let before = unsent.len();
