@@ -32,8 +32,8 @@ use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use hyper::server::conn::http1;
@@ -76,7 +76,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .fold(Router::new(), add)
         .fallback(async || ApiError::not_found("There is no such route."))
         .method_not_allowed_fallback(async || ApiError::wrong_method())
-        .layer(from_fn_with_state(app.clone(), run_to_the_end))
+        .layer(from_fn(run_to_the_end))
         .layer(DefaultBodyLimit::max(app.settings.limits.admin_request.0))
         .with_state(app)
 }
@@ -90,14 +90,13 @@ fn ok() -> Json<Done> {
     Json(Done { ok: true })
 }
 
-/// A caller that hangs up must not leave a write in the store but not in force.
-async fn run_to_the_end(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+/// A caller that hangs up must not leave a write in the store but not in force. An agent's call stays on its worker,
+/// where a flood of them does not hold up the owners'.
+async fn run_to_the_end(request: Request, next: Next) -> Response {
     if request.method().is_safe() {
         return next.run(request).await;
     }
-    app.store
-        .runtime
-        .spawn(next.run(request))
+    tokio::spawn(next.run(request))
         .await
         .unwrap_or_else(|error| ApiError::from(anyhow::Error::new(error)).into_response())
 }

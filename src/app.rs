@@ -161,8 +161,13 @@ impl App {
                 Refusal::new(Code::Unavailable, "This server is stopping, and nothing was sent. Retry.").retry_after(1)
             );
         }
+        self.check_up_to_date(now)
+    }
+
+    /// Whether it knows enough of what other nodes have changed to let a request go on.
+    pub fn check_up_to_date(&self, now: i64) -> Result<(), Refusal> {
         if self.policy.lags_store() {
-            let message = "This node cannot load the stored policy, and nothing was sent. Retry later.";
+            let message = "This node cannot load the stored policy. Retry later.";
             return Err(Refusal::new(Code::Unavailable, message).retry_after(5));
         }
         self.store.check_recent(now)

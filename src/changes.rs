@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::clock;
 use crate::policy::{Address, Fields, Policy, Scope, Section};
-use crate::store::Store;
+use crate::store::{Store, Writing};
 
 pub const BY_HAND: &str = "A hand edit";
 
@@ -26,12 +26,17 @@ pub struct Changes(pub Arc<Store>);
 impl Changes {
     /// `deed` goes on from the author's name: "set the secret X".
     pub async fn record(&self, by: &str, deed: &str) -> Result<()> {
+        let mut writing = self.0.write().await?;
+        Self::record_in(&mut writing, by, deed).await?;
+        writing.commit().await.map(drop)
+    }
+
+    pub async fn record_in(writing: &mut Writing<'_>, by: &str, deed: &str) -> Result<()> {
         let query = sqlx::query(
             "INSERT INTO changes (id, at, author, sentence) SELECT COALESCE(MAX(id), 0) + 1, $1, $2, $3 FROM changes",
         );
-        let mut writing = self.0.write().await?;
         query.bind(clock::now()).bind(by).bind(format!("{by} {deed}.")).execute(writing.db()).await?;
-        writing.commit().await.map(drop)
+        Ok(())
     }
 
     pub async fn record_policy(&self, by: &str, old: Arc<Policy>, new: Arc<Policy>) -> Result<()> {

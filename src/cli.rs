@@ -129,9 +129,15 @@ enum Command {
     #[command(subcommand)]
     Ca(Rotate),
     /// Write the store, the policy and the settings to a file, also while a server runs
-    Backup { file: PathBuf },
+    Backup {
+        /// A file that does not exist yet
+        file: PathBuf,
+    },
     /// Fill a new home or database from a backup
-    Restore { file: PathBuf },
+    Restore {
+        /// What `keyward backup` wrote
+        file: PathBuf,
+    },
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// In a sandbox: serve the lease's SSH keys on a socket, for SSH_AUTH_SOCK
@@ -145,7 +151,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Rotate {
-    /// Replace it
+    /// Replace it with a new one (docs/operations.md has the steps)
     Rotate,
 }
 

@@ -21,6 +21,7 @@ mod ssh_agent;
 mod target;
 mod tunnel;
 mod turns;
+mod unread;
 mod upload;
 mod websocket;
 mod worker;

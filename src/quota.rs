@@ -29,6 +29,12 @@ impl Quota {
 }
 
 impl Claim {
+    /// As much again, whatever the limit.
+    pub fn another(&self) -> Self {
+        self.quota.0.fetch_add(self.amount, Relaxed);
+        Self { quota: self.quota.clone(), amount: self.amount }
+    }
+
     pub fn is_of(&self, quota: &Quota) -> bool {
         Arc::ptr_eq(&self.quota.0, &quota.0)
     }

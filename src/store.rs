@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::TryFutureExt;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::AnyPoolOptions;
 use sqlx::migrate::{MigrateError, Migrator};
@@ -34,6 +35,7 @@ const SQLITE_SESSION: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FU
 const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '10s'; SET lock_timeout = '15s'";
 /// `lock_timeout` counts anew for each holder that a statement waits behind.
 const POSTGRES_WRITE: &str = "BEGIN; SET LOCAL statement_timeout = '15s'";
+/// Longer than that, and shorter than the feed waits before it takes a write to hang.
 const LONGEST_WAIT: Duration = Duration::from_secs(16);
 const POSTGRES_CONNECTIONS: u32 = 10;
 const POSTGRES_PATIENCE: Duration = Duration::from_secs(2);
@@ -42,7 +44,7 @@ static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
 
 pub struct Store {
     pub db: AnyPool,
-    /// Where writes run, so that a busy worker never holds the write lock.
+    /// The main one, for work that must outlive a request or its worker.
     pub runtime: Handle,
     keys: MasterKeys,
     /// Where other nodes write to it too.
@@ -124,7 +126,7 @@ impl Store {
                     "the store's URL (KEYWARD_STORE_URL, or [store] url) must start with postgres://"
                 );
                 let options = options.max_connections(POSTGRES_CONNECTIONS).acquire_timeout(POSTGRES_PATIENCE);
-                // sqlx's own ping has no time limit, so a connection that had gone silent would keep its place for ever.
+                // sqlx's own ping, which follows, would wait for ever on a connection that a query has found silent.
                 let options = options.after_release(|connection, _| {
                     Box::pin(async move {
                         let answer = tokio::time::timeout(feed::PATIENCE, connection.ping()).await;
@@ -132,7 +134,7 @@ impl Store {
                     })
                 });
                 // A pool would only say that it has timed out.
-                within(POSTGRES_PATIENCE * 5, AnyConnection::connect(url))
+                within(POSTGRES_PATIENCE * 5, AnyConnection::connect(url).map_err(in_brief))
                     .await
                     .context("cannot reach PostgreSQL (KEYWARD_STORE_URL, or [store] url)")?
                     .close()
@@ -208,6 +210,11 @@ impl Store {
         let sealed: Option<String> = query.fetch_optional(&self.db).await?;
         sealed.map(|sealed| self.unseal(name, &sealed)).transpose()
     }
+}
+
+/// sqlx says each cause twice, and adds a line of the database's source code.
+fn in_brief(error: sqlx::Error) -> anyhow::Error {
+    anyhow!(error.as_database_error().map_or_else(|| error.to_string(), |cause| cause.message().into()))
 }
 
 impl<'a> Writing<'a> {

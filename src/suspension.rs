@@ -61,12 +61,11 @@ impl Suspensions {
         for (target, by) in unstored {
             let mut writing = self.store.write().await?;
             let query = sqlx::query("INSERT INTO suspensions (target) VALUES ($1) ON CONFLICT DO NOTHING");
-            let is_news = query.bind(&target).execute(writing.db()).await?.rows_affected() > 0;
+            if query.bind(&target).execute(writing.db()).await?.rows_affected() > 0 {
+                Changes::record_in(&mut writing, &by, &format!("suspended {target}")).await?;
+            }
             writing.tell(Topic::Suspensions, "").await?;
             writing.commit().await.map(|_hold| self.unstored.lock().remove(&target))?;
-            if is_news {
-                Changes(self.store.clone()).record(&by, &format!("suspended {target}")).await?;
-            }
         }
         Ok(())
     }
@@ -80,13 +79,13 @@ impl Suspensions {
         let mut writing = self.store.write().await?;
         sqlx::query("DELETE FROM suspensions WHERE target = $1").bind(target).execute(writing.db()).await?;
         writing.tell(Topic::Suspensions, "").await?;
-        let hold = writing.commit().await?;
+        Changes::record_in(&mut writing, by, &format!("resumed {target}")).await?;
+        let _hold = writing.commit().await?;
         self.change(|targets, unstored| {
             targets.remove(target);
             unstored.remove(target);
         });
-        drop(hold);
-        Changes(self.store.clone()).record(by, &format!("resumed {target}")).await
+        Ok(())
     }
 
     fn change(&self, edit: impl FnOnce(&mut BTreeSet<String>, &mut BTreeMap<String, String>)) {

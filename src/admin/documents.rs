@@ -73,7 +73,7 @@ pub async fn push(
     let base = if is_harmless { before.version.to_string() } else { sent.version.unwrap_or_default() };
     documents::replace(&app, &base, after.clone()).await.map_err(|error| match error.is::<Overtaken>() {
         true => ApiError::conflict(
-            "The stored policy has changed since these files were pulled; pull it, and make the change again.",
+            "The stored policy has changed since these files were pulled; keep a copy of yours, pull with --force, and make the change again.",
         ),
         false => error.into(),
     })?;

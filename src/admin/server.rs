@@ -48,15 +48,17 @@ pub async fn ready(State(app): State<Arc<App>>) -> Answer<Ready> {
 #[serde(rename_all = "camelCase")]
 pub struct KeyRotated {
     ok: bool,
+    /// How many values were under another key.
+    moved: usize,
     /// The file that the old key has gone to. Null where keys come from the environment.
     retired_to: Option<PathBuf>,
 }
 
 pub async fn rotate_key(State(app): State<Arc<App>>, Extension(actor): Extension<Actor>) -> Answer<KeyRotated> {
     app.store.obstacle_to_rotation().map_or(Ok(()), |advice| Err(ApiError::conflict(advice)))?;
-    let retired_to = app.store.rotate_key().await?;
+    let (moved, retired_to) = app.store.rotate_key().await?;
     app.changes.record(&actor.name(), "rotated the master key").await?;
-    Ok(Json(KeyRotated { ok: true, retired_to }))
+    Ok(Json(KeyRotated { ok: true, moved, retired_to }))
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -61,7 +61,9 @@ pub async fn backup(context: &Context, file: &Path) -> Result<()> {
 
 pub async fn restore(context: &Context, file: &Path) -> Result<()> {
     let home = own_home(context)?;
-    let _lock = home.claim()?.map_err(|running| anyhow!("a server (process {}) runs on this home", running.pid))?;
+    let _lock = home
+        .claim()?
+        .map_err(|running| anyhow!("a server (process {}) runs on this home; stop it first", running.pid))?;
     let mut reader = backup::Reader::new(BufReader::new(
         File::open(file).with_context(|| format!("cannot read {}", file.display()))?,
     ))?;

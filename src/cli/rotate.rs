@@ -9,6 +9,9 @@ use super::client::{Client, text};
 pub async fn key(context: &Context) -> Result<()> {
     let answer = Client::new(context).await?.post("/key/rotate", json!({})).await?;
     context.print(&answer, || match text(&answer, "retiredTo") {
+        "" if answer.get("moved") == Some(&0.into()) => {
+            "Nothing has changed: everything was under the first key of KEYWARD_MASTER_KEY already. A new key must come first.\n".into()
+        }
         "" => "Everything is sealed under the first key of KEYWARD_MASTER_KEY. Only older backups need the others.\n"
             .into(),
         file => format!(

@@ -1,5 +1,6 @@
 //! `keyward serve`.
 
+use std::io::IsTerminal;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -126,7 +127,7 @@ pub async fn run(context: &Context, Options { temporary }: Options) -> Result<()
         thread::spawn(move || deserted.send((visit.outlast_others(), visit)));
         print("ready\n")?;
     } else {
-        greet(&app, &running, &admin::console::owners_link(&app).await?)?;
+        greet(&app, &running).await?;
     }
 
     let serving = async {
@@ -192,7 +193,17 @@ pub fn protect_process() {
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
 }
 
-fn greet(app: &App, running: &Running, link: &str) -> Result<()> {
+async fn greet(app: &App, running: &Running) -> Result<()> {
+    // Whoever reads the link can sign in as an owner, so it stays out of logs that are known to be collected.
+    let is_collected = app.settings.audit.output == AuditOutput::Stdout
+        || (std::env::var_os("JOURNAL_STREAM").is_some() && !std::io::stdout().is_terminal());
+    let console = match is_collected {
+        true => "`keyward console` prints a link to the console.".into(),
+        false => format!(
+            "Open the console within {LINK_LIFE}, or get another link with `keyward console`:\n  {}",
+            admin::console::owners_link(app).await?
+        ),
+    };
     let home = app.home.root().display();
     let rules = match app.store.is_shared() {
         true => format!("keyward policy push        puts the rules in {home}/policies/ in force on all nodes"),
@@ -202,7 +213,7 @@ fn greet(app: &App, running: &Running, link: &str) -> Result<()> {
         if std::env::var_os(admin::OWNER_VARIABLE).is_some() { admin::OWNER_VARIABLE } else { "state/owner.token" };
     let greeting = format!(
         "Keyward is serving {home}\n  proxy  {}\n  admin  {}  (its token is in {token})\n\n\
-         Open the console within {LINK_LIFE}, or get another link with `keyward console`:\n  {link}\n\n\
+         {console}\n\n\
          Next, in another terminal:\n  \
          keyward secret set NAME    stores a key\n  \
          {rules}\n  \

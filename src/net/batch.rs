@@ -87,6 +87,7 @@ impl AsyncWrite for Batched {
         true
     }
 
+    /// `drive` does it.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use h2::client::{Builder, SendRequest};
 use h2::{Ping, PingPong, Reason, RecvStream, SendStream};
@@ -18,9 +19,11 @@ use tokio::time::{sleep, timeout};
 
 use super::linger::{self, Wanted};
 use super::{Batched, Failure, Io, RESPONSE_HEAD, Window};
+use crate::quota::Claim;
 
 const MOST_STREAMS: usize = 100;
 const SEND_BUFFER: usize = 1 << 20;
+const SENT_WITH_HEAD: usize = 16 << 10;
 /// gRPC servers allow no more pings than this.
 const PING_EVERY: Duration = Duration::from_secs(300);
 const PONG_WITHIN: Duration = Duration::from_secs(20);
@@ -62,7 +65,8 @@ impl Connection {
         self.sender.current_max_send_streams().min(MOST_STREAMS)
     }
 
-    pub async fn send<B>(&mut self, request: Request<B>) -> Result<Response<Download>, Failure>
+    /// The request must have no hop-by-hop field. `seat` counts its stream among the connection's.
+    pub async fn send<B>(&mut self, request: Request<B>, seat: &Claim) -> Result<Response<Download>, Failure>
     where
         B: Body<Data = Bytes, Error: Send> + Send + Unpin + 'static,
     {
@@ -76,7 +80,10 @@ impl Connection {
         } else {
             match select(Box::pin(upload(body, stream)), answer).await {
                 Either::Left(((), answer)) => (answer.await?, None),
-                Either::Right((answer, upload)) => (answer?, Some(linger::spawn(upload))),
+                Either::Right((answer, upload)) => {
+                    let seat = seat.another();
+                    (answer?, Some(linger::spawn(upload.map(|()| drop(seat)))))
+                }
             }
         };
         self.heard.store(true, Relaxed);
@@ -111,7 +118,7 @@ async fn upload(body: impl Body<Data = Bytes> + Unpin, mut stream: SendStream<By
 }
 
 async fn send_whole(mut body: impl Body<Data = Bytes> + Unpin, stream: &mut SendStream<Bytes>) -> Option<()> {
-    let mut has_begun = false;
+    let mut unchecked = SENT_WITH_HEAD;
     loop {
         let next = poll_fn(|cx| match stream.poll_reset(cx) {
             Poll::Ready(_) => Poll::Ready(None),
@@ -122,8 +129,8 @@ async fn send_whole(mut body: impl Body<Data = Bytes> + Unpin, stream: &mut Send
             Some(Err(frame)) => return stream.send_trailers(frame.into_trailers().ok()?).ok(),
             None => return stream.send_data(Bytes::new(), true).ok(),
         };
-        // h2 buffers without bound, so a chunk waits for room. The first need not, and can share a write with the head.
-        if std::mem::replace(&mut has_begun, true) && !bytes.is_empty() {
+        // h2 buffers without bound, so a chunk waits for room. A small first one need not, and shares a write with the head.
+        if bytes.len() > std::mem::take(&mut unchecked) {
             stream.reserve_capacity(1);
             while stream.capacity() == 0 {
                 poll_fn(|cx| stream.poll_capacity(cx)).await?.ok()?;
@@ -186,14 +193,15 @@ mod tests {
     use tokio::time::Instant;
 
     use super::*;
+    use crate::quota::Quota;
 
     async fn get(io: Io) -> Result<Response<Download>, Failure> {
         let request = Request::get("https://api.test/").body(Empty::new()).unwrap();
-        Connection::start(io, Window::Narrow).await.unwrap().send(request).await
+        Connection::start(io, Window::Narrow).await.unwrap().send(request, &Quota::default().empty_claim()).await
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_request_to_an_origin_that_has_gone_silent_fails_and_is_not_sent_again() {
+    async fn a_request_to_an_origin_that_has_gone_silent_fails_as_one_that_may_have_been_acted_on() {
         let ((near, _far), began) = (duplex(1 << 16), Instant::now());
         assert!(!get(Box::new(near)).await.err().unwrap().unprocessed);
         assert_eq!(began.elapsed(), PING_EVERY + PONG_WITHIN);

@@ -203,7 +203,7 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Send + Unpin + 'static> Pooled<B>
                 Err(error) => Err(Failure { unprocessed: error.message().is_some(), spares_connection: false }),
             },
             Sender::Http2(connection, stream) => {
-                let response = connection.send(request).await;
+                let response = connection.send(request, stream).await;
                 if response.as_ref().is_err_and(|failure| !failure.spares_connection) {
                     self.home.open.lock().shared.retain(|shared| !stream.is_of(&shared.streams));
                 }

@@ -32,7 +32,8 @@ const GLANCE: Duration = Duration::from_millis(100);
 const LONGEST_GLANCE: Duration = Duration::from_secs(8);
 /// For a connection without a lease, while there are too many of those.
 const CROWDED_PATIENCE: Duration = Duration::from_secs(1);
-const LINGER: Duration = Duration::from_secs(2);
+/// How long the rest of a request is read, and thrown away, after its answer.
+pub const LINGER: Duration = Duration::from_secs(2);
 
 /// The large states are boxed, so that a resting connection's future stays small.
 pub async fn serve(link: Arc<Link>, tcp: TcpStream, listener_tls: Option<Arc<ServerConfig>>) -> Option<()> {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use tower::ServiceExt;
 
 use super::exchange::Exchange;
@@ -12,6 +12,7 @@ use super::identify::Caller;
 use super::reply::Reply;
 use super::ssh_agent;
 use super::target::Target;
+use super::upload::Content;
 use crate::policy::Action;
 use crate::refusal::Refusal;
 
@@ -21,9 +22,9 @@ pub async fn serve(
     exchange: &Arc<Exchange>,
     caller: &Caller,
     target: &Target,
-    body: Incoming,
+    content: Content,
 ) -> Result<Response<Reply>, Refusal> {
-    let (app, lease) = (exchange.app(), caller.lease());
+    let (app, lease, body) = (exchange.app(), caller.lease(), content.into_body().map(Body::new).unwrap_or_default());
     app.suspensions.check(&app.policy.current(), &lease.terms.agent, None)?;
     if target.path_and_query == ssh_agent::PATH && exchange.head.method == Method::POST {
         let answer = ssh_agent::answer(exchange, lease, body).await?;

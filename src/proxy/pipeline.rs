@@ -28,6 +28,7 @@ pub async fn handle(exchange: Arc<Exchange>, body: Incoming) -> Response<Reply> 
 }
 
 async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Reply>, Refusal> {
+    let mut content = Content::new(exchange, body);
     let caller = match identify(exchange) {
         Err(_) if identify::may_be_new(exchange) && aside(|| exchange.app().store.catch_up()).await.is_ok() => {
             identify(exchange)
@@ -36,14 +37,13 @@ async fn forward(exchange: &Arc<Exchange>, body: Incoming) -> Result<Response<Re
     }?;
     let target = Target::parse(exchange)?;
     if exchange.head.method == Method::CONNECT {
-        return tunnel::open(exchange, caller, target, &body).await;
+        return tunnel::open(exchange, caller, target, content).await;
     }
     exchange.link.worker.audit.check_writable()?;
     exchange.app().check_serving(exchange.time)?;
     if target.origin.host() == internal::HOST {
-        return aside(|| internal::serve(exchange, caller, target, body)).await;
+        return aside(|| internal::serve(exchange, caller, target, content)).await;
     }
-    let mut content = Content::new(body);
     let permit = match permit(exchange, caller, target, &mut content).await {
         Err(refusal) if look::is_push(exchange, target) => {
             aside(|| look::hear_out_push(exchange, caller, content)).await;
@@ -105,7 +105,8 @@ async fn permit(
                 aside(|| park::ask(exchange, caller, target, content, pending)).await?;
             }
         }
-        lease.check_live(clock::now())?;
+        let now = clock::now();
+        lease.check_live(now).and_then(|()| app.check_up_to_date(now))?;
     }
 }
 
@@ -161,7 +162,7 @@ fn decide(
 pub fn reconsider(exchange: &Exchange) -> Result<(), Refusal> {
     let Some((caller, target)) = exchange.caller.get().zip(exchange.target.get()) else { return Ok(()) };
     caller.lease().check_live(clock::now())?;
-    exchange.app().store.check_recent(clock::now())?;
+    exchange.app().check_up_to_date(clock::now())?;
     let policy = exchange.app().policy.current();
     let mut notes = exchange.notes.lock();
     exchange.app().suspensions.check(&policy, &caller.lease().terms.agent, notes.subject.as_deref())?;

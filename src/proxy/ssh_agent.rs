@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
+use axum::body::{Body, to_bytes};
 
 use super::exchange::Exchange;
 use super::internal::HOST;
@@ -19,9 +18,9 @@ pub const PATH: &str = "/ssh-agent";
 
 type Key = (Arc<Subject>, Arc<Secret>);
 
-pub async fn answer(exchange: &Exchange, lease: &Arc<Lease>, body: Incoming) -> Result<Vec<u8>, Refusal> {
-    let message = Limited::new(body, ssh::LONGEST_MESSAGE).collect().await;
-    let request = message.ok().and_then(|message| Request::parse(&message.to_bytes()));
+pub async fn answer(exchange: &Exchange, lease: &Arc<Lease>, body: Body) -> Result<Vec<u8>, Refusal> {
+    let message = to_bytes(body, ssh::LONGEST_MESSAGE).await;
+    let request = message.ok().and_then(|message| Request::parse(&message));
     match request.ok_or_else(|| Refusal::bad_request("this SSH agent only lists keys, and signs up to 256 KiB"))? {
         Request::List => {
             exchange.notes.lock().operation = Some("list SSH keys".into());

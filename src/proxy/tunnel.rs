@@ -8,8 +8,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{Either, select};
 use http::{Response, StatusCode};
-use http_body::Body;
-use hyper::body::Incoming;
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::{sleep, timeout};
@@ -20,6 +18,7 @@ use super::identify::Caller;
 use super::link::{Peekable, Takeover, Wire};
 use super::reply::Reply;
 use super::target::Target;
+use super::upload::Content;
 use crate::aside::aside;
 use crate::net::{Io, Origin};
 use crate::policy::{Action, Permit};
@@ -37,9 +36,9 @@ pub async fn open(
     exchange: &Arc<Exchange>,
     caller: &Caller,
     target: &Target,
-    body: &Incoming,
+    content: Content,
 ) -> Result<Response<Reply>, Refusal> {
-    if !body.is_end_stream() {
+    if !content.is_empty() {
         return Err(Refusal::bad_request("CONNECT has no body"));
     }
     let (permit, version) = {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http::Version;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 
 use super::exchange::Exchange;
 use super::identify::Caller;
+use super::unread::HeardOut;
 use crate::approval::Spool;
 use crate::net::BoxError;
 use crate::refusal::{Code, Refusal};
@@ -30,8 +32,14 @@ pub enum Content {
 }
 
 impl Content {
-    pub fn new(body: Incoming) -> Self {
-        if body.is_end_stream() { Self::Empty } else { Self::Streaming(body.map_err(BoxError::from).boxed_unsync()) }
+    pub fn new(exchange: &Exchange, body: Incoming) -> Self {
+        match (body.is_end_stream(), exchange.head.version) {
+            (true, _) => Self::Empty,
+            (_, Version::HTTP_2) => {
+                Self::Streaming(HeardOut::new(body, exchange.link.clone()).map_err(BoxError::from).boxed_unsync())
+            }
+            _ => Self::Streaming(body.map_err(BoxError::from).boxed_unsync()),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -109,7 +117,7 @@ struct Source {
     attempts: u32,
 }
 
-/// What hyper reads: the body, for one attempt at sending it.
+/// The body, for one attempt at sending it.
 pub struct Attempt {
     source: Option<Arc<Mutex<Source>>>,
     replay: VecDeque<Bytes>,

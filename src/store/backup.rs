@@ -95,7 +95,7 @@ impl<R: BufRead> Reader<R> {
         let store = Store::connect(home, settings, false).await?;
         ensure!(
             !store.is_used().await,
-            "this store is in use, and a restore never overwrites; restore into a new home or database"
+            "this store is in use (any earlier command fills it), and a restore never overwrites; restore into a new home or database"
         );
         // Rows go in as the format that they were taken from, and later migrations then treat them as any others.
         MIGRATIONS.run_to(self.heading.format, &store.db).await?;

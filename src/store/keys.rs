@@ -53,6 +53,11 @@ fn parse(text: &[u8], source: &str) -> Result<Vec<SealingKey>> {
         .with_context(|| format!("the master key in {source} is damaged: it must be 32 bytes in base64"))
 }
 
+fn open(key: &SealingKey, purpose: &str, sealed: &str) -> Option<Zeroizing<Vec<u8>>> {
+    let (format, sealed) = sealed.split_once(':')?;
+    key.open(&format!("{purpose} (key {format})"), &BASE64_STANDARD.decode(sealed).ok()?).ok()
+}
+
 impl MasterKeys {
     pub fn load(home: &Home, is_shared: bool, may_make: bool) -> Result<Self> {
         let path = home.state("master.key");
@@ -91,21 +96,19 @@ impl Store {
     }
 
     pub fn unseal(&self, purpose: &str, sealed: &str) -> Result<Zeroizing<Vec<u8>>> {
-        let open = || {
-            let (format, sealed) = sealed.split_once(':')?;
-            let (purpose, sealed) = (format!("{purpose} (key {format})"), BASE64_STANDARD.decode(sealed).ok()?);
-            self.keys.all.load().iter().find_map(|key| key.open(&purpose, &sealed).ok())
-        };
-        open().with_context(|| {
-            format!("the master key (state/master.key, or {VARIABLE}) does not open the store: {purpose} has another, or is damaged")
+        self.keys.all.load().iter().find_map(|key| open(key, purpose, sealed)).with_context(|| {
+            format!(
+                "the master key (state/master.key, or {VARIABLE}) does not open the store, or its {purpose} is damaged; \
+                 {VARIABLE} takes a list, so add any earlier key, such as those in state/retired.keys"
+            )
         })
     }
 
-    /// Seals everything again under a new key. At each moment the file holds every key that the store needs. Gives the
-    /// file that the old one has gone to, unless keys come from the environment.
-    pub async fn rotate_key(&self) -> Result<Option<PathBuf>> {
+    /// Seals everything again under a new key. At each moment the file holds every key that the store needs. Gives how
+    /// many values had another key, and the file that the old one has gone to, unless keys come from the environment.
+    pub async fn rotate_key(&self) -> Result<(usize, Option<PathBuf>)> {
         let _rotating = self.keys.rotating.lock().await;
-        let Some(file) = &self.keys.file else { return self.seal_again().await.map(|()| None) };
+        let Some(file) = &self.keys.file else { return self.seal_again().await.map(|moved| (moved, None)) };
         let (old, new) = (Zeroizing::new(fs::read_to_string(file)?), new_key());
         let both = Zeroizing::new(format!("{}{}\n", *new, old.trim()));
         let keys = parse(both.as_bytes(), &file.display().to_string())?;
@@ -117,14 +120,14 @@ impl Store {
         );
         write_atomically(file, both.as_bytes(), PRIVATE)?;
         self.keys.all.store(Arc::new(keys));
-        self.seal_again().await?;
+        let moved = self.seal_again().await?;
         // The log of recent writes still holds values under the old key.
         self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").await?;
 
         let retired = file.with_file_name("retired.keys");
         let earlier = if retired.exists() { fs::read_to_string(&retired)? } else { String::new() };
         write_atomically(&retired, Zeroizing::new(format!("{}\n{earlier}", old.trim())).as_bytes(), PRIVATE)?;
-        write_atomically(file, new.as_bytes(), PRIVATE).map(|()| Some(retired))
+        write_atomically(file, new.as_bytes(), PRIVATE).map(|()| (moved, Some(retired)))
     }
 
     /// Why [`Self::rotate_key`] would change nothing.
@@ -135,8 +138,8 @@ impl Store {
         (self.keys.file.is_none() && self.keys.all.load().len() == 1).then_some(advice)
     }
 
-    async fn seal_again(&self) -> Result<()> {
-        let mut writing = self.write().await?;
+    async fn seal_again(&self) -> Result<usize> {
+        let (mut writing, mut moved) = (self.write().await?, 0);
         for (table, key, kind) in SEALED {
             let names: Vec<String> =
                 sqlx::query_scalar(AssertSqlSafe(format!("SELECT {key} FROM {table}"))).fetch_all(writing.db()).await?;
@@ -145,11 +148,15 @@ impl Store {
                     .bind(&name);
                 let Some::<String>(old) = query.fetch_optional(writing.db()).await? else { continue };
                 let purpose = format!("{kind}{name}");
+                if self.keys.all.load().first().is_some_and(|key| open(key, &purpose, &old).is_some()) {
+                    continue;
+                }
+                moved += 1;
                 let query =
                     sqlx::query(AssertSqlSafe(format!("UPDATE {table} SET sealed = $2 WHERE {key} = $1"))).bind(&name);
                 query.bind(self.seal(&purpose, &self.unseal(&purpose, &old)?)?).execute(writing.db()).await?;
             }
         }
-        writing.commit().await.map(drop)
+        writing.commit().await.map(|_hold| moved)
     }
 }

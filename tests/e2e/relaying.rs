@@ -304,6 +304,42 @@ async fn an_origin_that_answers_and_never_reads_is_let_go_of_and_the_request_is_
 }
 
 #[tokio::test]
+async fn uploads_that_outlast_their_answers_leave_room_for_other_requests() {
+    let (origin, mut bodies) = hasty(Speaks::Http2).await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+    let (mut client, mut feeds) = (keyward.agent.connect(Version::HTTP_2).await, Vec::new());
+
+    for _ in 0..150 {
+        let (feed, body) = pipe();
+        client.send(request("POST", "/").body(body)).await.ok();
+        tokio::spawn(bodies.recv().await.unwrap().collect());
+        feeds.push(feed);
+        for feed in &feeds {
+            feed.data("more").await;
+        }
+    }
+    // The first 32 share one with wide windows, and the next 100 fill another.
+    assert_eq!(origin.connections(), 3);
+}
+
+#[tokio::test]
+async fn curl_gets_the_refusal_of_an_http2_upload() {
+    let origin = Origin::start().await;
+    let keyward = Keyward::start(origin.addr, &api("default = 'deny'")).await;
+    let file = keyward.home.workdir().join("upload");
+
+    for length in [10, 100_000, 30_000_000] {
+        std::fs::write(&file, noise(length)).unwrap();
+        for how in [["-T", file.to_str().unwrap()], ["--data-binary", &format!("@{}", file.display())]] {
+            for _ in 0..3 {
+                let args = [&["-sS", "--http2", "https://api.test/"][..], &how].concat();
+                assert_contains(&keyward.agent.run("curl", &args).await.ok(), "refused by policy");
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_http2_origins_length_reaches_the_client_with_or_without_a_body() {
     let answer = |seen: &Seen| {
         let body = if seen.method == "HEAD" { "" } else { "hello" };

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context as _, Result, ensure};
 
 use super::{Findings, proxy_variable};
-use crate::cli::client::Client;
+use crate::cli::client::{Client, text};
 use crate::cli::{Context, check};
 use crate::home::Home;
 use crate::net::{Acceptor, tls};
@@ -17,8 +17,9 @@ pub async fn examine(context: &Context, findings: &mut Findings) -> Option<()> {
     let policy =
         findings.check("policy", check::load(&home, &settings), |policy| format!("version {}", policy.version))?;
 
-    let client = findings.check("store", Client::new(context).await, |_| "opens".into())?;
-    let warnings = findings.check("admin API", check::warnings(&client, &policy).await, |_| "answers".into())?;
+    let client = findings.check("store", open(context).await, |_| "opens".into())?;
+    let good = if client.has_server() { "answers" } else { "works, though no server is running" };
+    let warnings = findings.check("admin API", check::warnings(&client, &policy).await, |_| good.into())?;
     warnings.into_iter().for_each(|warning| findings.warn("policy", warning));
     if !client.has_server() {
         let listeners = settings.proxy.listeners.iter().map(|listener| listener.listen);
@@ -42,6 +43,13 @@ pub async fn examine(context: &Context, findings: &mut Findings) -> Option<()> {
             .warn("settings", "leases will name 127.0.0.1 as the proxy; for other machines, set `[proxy] advertise`");
     }
     findings.check("confinement", confine(&home), |()| "works".into())
+}
+
+/// A running server has the store open already, and is asked about it.
+async fn open(context: &Context) -> Result<Client> {
+    let client = Client::new(context).await?;
+    ensure!(text(&client.get("/readyz").await?, "state") == "ready", "the server cannot reach it; its log says why");
+    Ok(client)
 }
 
 async fn upstream(home: &Home, settings: &Settings) -> Result<String> {

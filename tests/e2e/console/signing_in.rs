@@ -3,6 +3,16 @@
 use super::*;
 
 #[tokio::test]
+async fn serve_prints_no_link_to_a_log_that_is_collected() {
+    for home in [Home::new("").env("JOURNAL_STREAM", "8:1"), Home::new("").settings("audit.output = 'stdout'")] {
+        let keyward = home.serve().await;
+        let is_greeted =
+            async || Some(keyward.home.log()).filter(|log| log.contains("`keyward console` prints a link"));
+        assert_lacks(&eventually("the greeting", is_greeted).await, "/console#");
+    }
+}
+
+#[tokio::test]
 async fn the_links_of_serve_and_of_the_console_command_sign_in_once() {
     let (_origin, keyward) = start("").await;
     let printed =

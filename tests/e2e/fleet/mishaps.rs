@@ -148,12 +148,16 @@ async fn nodes_refuse_requests_while_the_store_has_a_policy_that_they_cannot_loa
         ))
     };
 
+    let parked = fleet.nodes[1].agent.begin(post("/parked", ""));
+    fleet.nodes[1].question().await;
+
     rewrite("content || E'\\n[future]'");
     fleet.all_report(503, "policy_unloadable").await;
     fleet.nodes[1].agent.get("/").await.refused(503, "unavailable");
+    promptly(parked.reply()).await.refused(503, "unavailable");
     origin.assert_never_dialled();
 
-    rewrite("replace(content, '[future]', '')");
+    rewrite("replace(content, E'\\n[future]', '')");
     fleet.all_report(200, "ready").await;
     fleet.nodes[1].agent.get("/").await.ok();
 }

@@ -39,6 +39,8 @@ async fn within_the_grace_nodes_serve_from_memory_ask_nothing_and_take_no_change
 
     cluster.stop("immediate").await;
     fleet.all_report(200, "grace").await;
+    let findings = first.home.cli(&["doctor", "--host"]).await;
+    assert_contains(&findings.stdout, "the server cannot reach it");
     let checks = (0..3).map(async |number| {
         let (node, sandbox) = (&fleet.nodes[number], &sandboxes[number]);
         sandbox.get("/allowed").await.ok();

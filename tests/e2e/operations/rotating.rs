@@ -62,7 +62,8 @@ async fn a_master_key_in_the_environment_is_replaced_through_a_list() {
     assert_contains(&under(&old, "key rotate").await.failed(), "NEW,OLD");
     under(&format!("{old},{new}"), "secret list").await.ok();
     under(&new, "secret list").await.failed();
-    under(&format!("{new},{old}"), "key rotate").await.ok();
+    assert_contains(&under(&format!("{old},{new}"), "key rotate").await.ok(), "Nothing has changed");
+    assert_contains(&under(&format!("{new},{old}"), "key rotate").await.ok(), "Everything is sealed");
     under(&old, "secret list").await.failed();
     assert!(!home.path("state/master.key").exists() && !home.path("state/retired.keys").exists());
 
