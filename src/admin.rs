@@ -36,6 +36,7 @@ use axum::extract::{DefaultBodyLimit, Request};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -58,6 +59,7 @@ pub(crate) use runs::{Counted, Ended, Needs};
 
 use self::error::ApiError;
 use crate::app::App;
+use crate::lease::Lease;
 use crate::net::{Acceptor, Io};
 use crate::quota::Quota;
 use crate::settings::Limits;
@@ -96,7 +98,9 @@ async fn run_to_the_end(request: Request, next: Next) -> Response {
     if request.method().is_safe() {
         return next.run(request).await;
     }
-    tokio::spawn(next.run(request))
+    // It goes on counting against an agent that has hung up.
+    let claim = request.extensions().get::<Arc<Lease>>().map(|lease| lease.requests.take_one(usize::MAX));
+    tokio::spawn(next.run(request).inspect(|_| drop(claim)))
         .await
         .unwrap_or_else(|error| ApiError::from(anyhow::Error::new(error)).into_response())
 }

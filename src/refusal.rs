@@ -64,6 +64,7 @@ struct Details {
     status: StatusCode,
     message: String,
     retry_after: Option<u32>,
+    may_mend: bool,
     approval_id: Option<String>,
 }
 
@@ -92,8 +93,8 @@ struct Json<'a> {
 impl Refusal {
     /// The message tells a model what was refused, why, and whether to retry.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        let (status, message) = (code.meaning().1, message.into());
-        Self(Box::new(Details { code, status, message, retry_after: None, approval_id: None }))
+        let ((_, status, may_mend), message) = (code.meaning(), message.into());
+        Self(Box::new(Details { code, status, message, retry_after: None, may_mend, approval_id: None }))
     }
 
     pub fn bad_request(fault: impl std::fmt::Display) -> Self {
@@ -118,6 +119,14 @@ impl Refusal {
         self
     }
 
+    /// For a request that is on its way, and must not be invited to run twice.
+    pub fn too_late(mut self) -> Self {
+        let cause = self.0.message.trim_end_matches(" Retry later.");
+        self.0.message = format!("{cause} The origin may have acted on the request.");
+        (self.0.retry_after, self.0.may_mend) = (None, false);
+        self
+    }
+
     pub fn with_approval(mut self, id: &str) -> Self {
         self.0.approval_id = Some(id.into());
         self
@@ -136,8 +145,8 @@ impl Refusal {
     }
 
     pub fn to_response(&self, about: About) -> Response<Bytes> {
-        let Details { code, status, message, retry_after, approval_id } = &*self.0;
-        let (error, _, may_mend) = code.meaning();
+        let Details { code, status, message, retry_after, may_mend, approval_id } = &*self.0;
+        let error = code.name();
         let json = Json { error, message, about, approval_id: approval_id.as_deref() };
         let mut body = serde_json::to_vec(&json).unwrap_or_default();
         body.push(b'\n');

@@ -65,6 +65,10 @@ impl Actor {
     }
 
     pub async fn is_still_admitted(&self, app: &App) -> bool {
+        if let Some(lease) = &self.lease {
+            return lease.is_live(crate::clock::now())
+                && app.suspensions.check(&app.policy.current(), &lease.terms.agent, None).is_ok();
+        }
         app.tokens.find(&self.token_hash).is_some()
             && match &self.session {
                 Some(session) => app.passes.find(session).await.is_ok_and(|found| found.is_some()),

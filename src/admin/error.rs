@@ -1,5 +1,7 @@
 //! The admin API's errors, and extractors that fail in that form.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::response::{IntoResponse, Response};
@@ -10,6 +12,9 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::auth::Actor;
+use crate::app::App;
+use crate::clock;
 use crate::inspect::json;
 use crate::policy::FAILED_TEST;
 use crate::refusal::Refusal;
@@ -111,16 +116,24 @@ impl IntoResponse for ApiError {
 /// A JSON body, whatever type it declares.
 pub struct Sent<T>(pub T);
 
-impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Sent<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Sent<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        let body = Bytes::from_request(request, state).await.map_err(|rejection| match rejection.status() {
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
+        let actor = request.extensions().get::<Actor>().cloned();
+        let body = Bytes::from_request(request, app).await.map_err(|rejection| match rejection.status() {
             status @ StatusCode::PAYLOAD_TOO_LARGE => {
                 ApiError::new(status, "limit_exceeded", "The body is over `limits.admin_request`.")
             }
             _ => ApiError::malformed("The body broke off."),
         })?;
+        // A caller can hold a body back for as long as it likes, and lose its rights meanwhile.
+        if let Some(actor) = actor {
+            app.store.check_recent(clock::now())?;
+            if !actor.is_still_admitted(app).await {
+                return Err(ApiError::unauthorized("This caller was revoked or suspended while its call arrived."));
+            }
+        }
         let json = json::parse(&body).map_err(|error| match error.inner().is_data() {
             true => ApiError::invalid(format!("{}: {}.", excerpt(&error.path().to_string(), 200), error.inner())),
             false => ApiError::malformed(format!("The body is not JSON: {}.", error.inner())),

@@ -62,7 +62,11 @@ pub async fn relay(
         || !make_room_for_trailers(exchange, &mut head.headers, is_grpc, &body);
     let sieve = scrubber.clone().map(|scrubber| Sieve::new(scrubber, coding));
     let mut relay = Relay::new(body, connection, sieve, is_grpc, keeps_length);
-    let rewrites = hides || (coding.is_some() && holds_secret(&mut relay).await?);
+    // On seeing such a head, curl ends an HTTP/2 upload short of its length, which resets the stream before any later body.
+    let turns_down_upload = head.status.as_u16() >= 300
+        && exchange.head.version == Version::HTTP_2
+        && exchange.head.headers.contains_key(CONTENT_LENGTH);
+    let rewrites = hides || ((coding.is_some() || turns_down_upload) && holds_secret(&mut relay).await?);
     let reply = if rewrites {
         let rewrite = Rewrite { coding, scrubber, hide: if hides { hide } else { &[] } };
         Reply::whole(exchange.clone(), aside(|| rewrite.apply(exchange, &mut head, relay)).await?)
@@ -122,7 +126,7 @@ fn make_room_for_trailers(exchange: &Exchange, headers: &mut HeaderMap, is_grpc:
     expected
 }
 
-/// Looks at the start of a compressed body.
+/// Reads the start of a body before its head goes out.
 async fn holds_secret(relay: &mut Relay) -> Result<bool, Refusal> {
     match timeout(GATHER, relay.gather()).await {
         Ok(Ok(())) | Err(_) => Ok(false),

@@ -1,5 +1,6 @@
 //! A response's body on its way to the client.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::net::{Download, Pooled};
 use crate::refusal::Code;
 use crate::scrub::{Cut, Sieve};
 
-/// How much of a compressed body is read before its head goes out.
+/// How much of a body may be read before its head goes out.
 const GATHERED: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -144,8 +145,8 @@ pub struct Relay {
     received: usize,
     sieve: Option<Sieve>,
     grpc: Option<GrpcMessages>,
-    /// Without a sieve, the one chunk between source and client.
-    unsieved: Option<Bytes>,
+    /// Without a sieve, the chunks between source and client.
+    unsieved: VecDeque<Bytes>,
     trailers: Option<HeaderMap>,
     ended: bool,
 }
@@ -167,7 +168,7 @@ impl Relay {
             received: 0,
             sieve,
             grpc,
-            unsieved: None,
+            unsieved: VecDeque::new(),
             trailers: None,
             ended: false,
         };
@@ -180,13 +181,13 @@ impl Relay {
     fn is_over(&self) -> bool {
         self.ended
             && self.trailers.is_none()
-            && self.unsieved.is_none()
+            && self.unsieved.is_empty()
             && self.sieve.as_ref().is_none_or(Sieve::is_empty)
     }
 
     fn poll_next(&mut self, cx: &mut Context) -> Poll<Result<Option<Frame<Bytes>>, Broken>> {
         loop {
-            if let Some(bytes) = self.unsieved.take().or_else(|| self.sieve.as_mut()?.pop()) {
+            if let Some(bytes) = self.unsieved.pop_front().or_else(|| self.sieve.as_mut()?.pop()) {
                 return Poll::Ready(Ok(Some(Frame::data(bytes))));
             }
             if self.ended {
@@ -227,7 +228,7 @@ impl Relay {
     fn take(&mut self, bytes: Bytes) -> Result<(), Cut> {
         self.received += bytes.len();
         let Some(sieve) = &mut self.sieve else {
-            self.unsieved = Some(bytes);
+            self.unsieved.push_back(bytes);
             return Ok(());
         };
         let ends_message = self.grpc.as_mut().map_or(Ok(false), |messages| messages.pass(&bytes))?;

@@ -47,8 +47,8 @@ impl Body for HeardOut {
 impl Drop for HeardOut {
     fn drop(&mut self) {
         let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream()) else { return };
-        // It counts as a request, which bounds how many there are.
-        let limit = self.link.app().settings.limits.connections;
+        // It counts as a request, which bounds how many there are. One that was refused for the limit needs room too.
+        let limit = self.link.app().settings.limits.connections.saturating_mul(2);
         let Some(claim) = self.link.tunnel.get().and_then(|tunnel| tunnel.lease.requests.take_one(limit)) else {
             return;
         };

@@ -165,7 +165,12 @@ impl Source {
             self.ended = true;
             return Poll::Ready(None);
         };
-        let frame = frame.map_err(broken).inspect_err(|refusal| self.exchange.stop(refusal.clone()))?;
+        let frame = frame.map_err(broken).inspect_err(|refusal| {
+            // Clients give up an upload that the origin has turned down.
+            if self.exchange.notes.lock().status.is_none_or(|status| status.as_u16() < 300) {
+                self.exchange.stop(refusal.clone());
+            }
+        })?;
         self.length += frame.data_ref().map_or(0, Bytes::len);
         match (&mut self.sent, frame.data_ref()) {
             (Some(sent), Some(bytes)) if self.length <= REPLAYABLE && sent.len() < 256 => sent.push_back(bytes.clone()),

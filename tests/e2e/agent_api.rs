@@ -162,6 +162,41 @@ async fn the_descendants_of_a_lease_that_has_ended_leave_the_store() {
 }
 
 #[tokio::test]
+async fn a_call_whose_body_is_held_back_does_not_outlive_a_suspension_or_its_lease() {
+    let (_origin, keyward) = start("100ms", "").await;
+    for suspends in [false, true] {
+        let (agent, (feed, body)) = (keyward.lease(json!({"agent": "default"})).await, pipe());
+        let call = request("POST", "https://keyward.internal/secrets/generate").body(body);
+        let pending = agent.begin(call.over(Version::HTTP_2));
+        feed.data("{").await;
+        pause(300).await;
+        match suspends {
+            true => drop(keyward.admin("PUT /suspensions/agent:default", Value::Null).await.ok()),
+            false => keyward.revoke(&agent).await,
+        }
+        // It keeps the connection open.
+        let _refusal = pending.head().await;
+        feed.data(r#""key": "TOO_LATE"}"#).await;
+        drop(feed);
+        pause(300).await;
+        assert_lacks(&keyward.admin("GET /changes", Value::Null).await.text(), "TOO_LATE");
+    }
+}
+
+#[tokio::test]
+async fn calls_that_wait_for_an_owner_count_against_the_lease_after_their_client_has_left() {
+    let keyward = Home::new(POLICY).settings("limits.connections = 4").serve().await;
+    let wish = || internal("POST /secrets/wanted", json!({"key": "WISH", "why": "For a test", "hosts": ["api.test"]}));
+    for _ in 0..3 {
+        let _waiting = keyward.agent.begin(wish());
+        pause(300).await;
+    }
+    let _last = keyward.agent.begin(wish());
+    pause(300).await;
+    assert_eq!(keyward.agent.get_absolute("http://keyward.internal/me").await.status, 429);
+}
+
+#[tokio::test]
 async fn widening_waits_for_an_owner() {
     let (origin, keyward) = start("20s", "").await;
     let wider = json!({"guard": true, "hosts": ["api.test", "new.test"]});

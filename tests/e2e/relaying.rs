@@ -340,6 +340,31 @@ async fn curl_gets_the_refusal_of_an_http2_upload() {
 }
 
 #[tokio::test]
+async fn curl_gets_the_body_of_an_origins_early_error_to_an_http2_upload() {
+    let mut origin = RawOrigin::start().await;
+    let policy = allow_all() + "\n[[egress.rules]]\nhosts = 'other.test'\naction = 'allow'";
+    let keyward = Keyward::start(origin.addr, &policy).await;
+    let file = keyward.home.workdir().join("upload");
+    std::fs::write(&file, noise(30_000_000)).unwrap();
+
+    for url in ["https://api.test/scrubbed", "https://other.test/bare"] {
+        let answer = async {
+            let (mut server, _) = origin.request().await;
+            server.send("HTTP/1.1 413 Content Too Large\r\nContent-Length: 7\r\n\r\ntoo").await;
+            pause(20).await;
+            server.send(" big").await;
+            server
+        };
+        let args = ["-sS", "--http2", "-T", file.to_str().unwrap(), url];
+        let (printed, _open) = tokio::join!(keyward.agent.run("curl", &args), answer);
+        assert_eq!(printed.ok(), "too big");
+    }
+    for record in keyward.records(2).await {
+        assert_eq!((&record["status"], &record["error"]), (&json!(413), &Value::Null));
+    }
+}
+
+#[tokio::test]
 async fn an_http2_origins_length_reaches_the_client_with_or_without_a_body() {
     let answer = |seen: &Seen| {
         let body = if seen.method == "HEAD" { "" } else { "hello" };

@@ -153,6 +153,22 @@ async fn on_sqlite_the_policy_is_not_replaced_through_the_api() {
 }
 
 #[tokio::test]
+async fn a_call_whose_body_is_held_back_does_not_outlive_its_token() {
+    let keyward = Home::new("").serve().await;
+    let made = keyward.admin("POST /tokens", json!({"role": "owner"})).await.ok().json();
+    let (id, token, body) = (made["id"].as_str().unwrap(), made["token"].as_str().unwrap(), r#"{"role":"owner"}"#);
+    let mut wire = Wire::new(tokio::net::TcpStream::connect(keyward.server.admin).await.unwrap());
+    let head = format!("Host: 127.0.0.1\r\nAuthorization: Bearer {token}\r\nContent-Length: {}", body.len());
+    wire.send(format!("POST /tokens HTTP/1.1\r\n{head}\r\nExpect: 100-continue\r\n\r\n")).await;
+    assert_contains(&wire.head().await, "100 Continue");
+
+    keyward.admin(&format!("DELETE /tokens/{id}"), Value::Null).await.ok();
+    wire.send(body).await;
+    assert_eq!(wire.reply().await.status, 401);
+    assert_eq!(keyward.admin("GET /tokens", Value::Null).await.json()["tokens"], json!([]));
+}
+
+#[tokio::test]
 async fn a_token_works_in_either_header_until_it_is_revoked() {
     let keyward = Home::new(&allow_all()).serve().await;
     let issued = keyward.admin("POST /tokens", json!({"role": "owner"})).await.ok().json();

@@ -48,6 +48,8 @@ pub async fn examine(context: &Context, findings: &mut Findings) -> Option<()> {
 /// A running server has the store open already, and is asked about it.
 async fn open(context: &Context) -> Result<Client> {
     let client = Client::new(context).await?;
+    // This call makes it try the store, of which the next tells.
+    client.get("/status").await?;
     ensure!(text(&client.get("/readyz").await?, "state") == "ready", "the server cannot reach it; its log says why");
     Ok(client)
 }

@@ -193,3 +193,19 @@ async fn a_node_speaks_tls_to_a_database_that_it_can_verify_and_to_no_other() {
     let trusting = format!("{url}&sslrootcert={}", home.path("db-ca.pem").display());
     assert_eq!(home.env("KEYWARD_STORE_URL", &trusting).serve().await.status().await["store"], "postgres");
 }
+
+#[tokio::test]
+async fn a_post_that_the_origin_has_had_is_not_invited_to_run_again_when_the_grace_ends() {
+    let mut origin = RawOrigin::start().await;
+    let database = Cluster::private().database();
+    let keyward =
+        Home::new(&allow_all()).reaching(origin.addr).on(&database).settings("store.grace = '2s'").serve().await;
+    let pending = keyward.agent.begin(post("/pay", ""));
+    let _thinking = origin.request().await;
+
+    database.cluster.stop("fast").await;
+    let reply = pending.reply().await;
+    assert_contains(&reply.refused(503, "unavailable"), "may have acted");
+    assert_eq!((reply.header("retry-after"), reply.header("x-should-retry")), (None, Some("false")));
+    database.cluster.start().await;
+}
