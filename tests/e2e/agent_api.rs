@@ -1,5 +1,7 @@
 //! The calls that an agent makes at `keyward.internal`.
 
+use std::time::Duration;
+
 use crate::support::*;
 
 const ONCALL: &str = "oncall@corp.example";
@@ -186,14 +188,16 @@ async fn a_call_whose_body_is_held_back_does_not_outlive_a_suspension_or_its_lea
 #[tokio::test]
 async fn calls_that_wait_for_an_owner_count_against_the_lease_after_their_client_has_left() {
     let keyward = Home::new(POLICY).settings("limits.connections = 4").serve().await;
-    let wish = || internal("POST /secrets/wanted", json!({"key": "WISH", "why": "For a test", "hosts": ["api.test"]}));
-    for _ in 0..3 {
-        let _waiting = keyward.agent.begin(wish());
-        pause(300).await;
-    }
-    let _last = keyward.agent.begin(wish());
-    pause(300).await;
-    assert_eq!(keyward.agent.get_absolute("http://keyward.internal/me").await.status, 429);
+    let wish = json!({"key": "WISH", "why": "For a test", "hosts": ["api.test"]}).to_string();
+    let head = keyward.agent.proxy_head("POST http://keyward.internal/secrets/wanted", "keyward.internal");
+    let call = format!("{}\r\nContent-Length: {}\r\n\r\n{wish}", head.trim_end(), wish.len());
+    // One at a time, each given up before the next.
+    let impatiently = async || {
+        let mut wire = keyward.agent.dial().await;
+        wire.send(&call).await;
+        tokio::time::timeout(Duration::from_millis(300), wire.reply()).await.ok()
+    };
+    assert_contains(&eventually("a refusal", impatiently).await.refused(429, "limit_exceeded"), "limits.connections");
 }
 
 #[tokio::test]
