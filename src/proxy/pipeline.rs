@@ -163,7 +163,8 @@ pub fn reconsider(exchange: &Exchange) -> Result<(), Refusal> {
     let Some((caller, target)) = exchange.caller.get().zip(exchange.target.get()) else { return Ok(()) };
     caller.lease().check_live(clock::now())?;
     exchange.app().check_up_to_date(clock::now()).map_err(|refusal| {
-        if exchange.notes.lock().permitted && !exchange.head.method.is_safe() { refusal.too_late() } else { refusal }
+        let is_on_its_way = exchange.notes.lock().permitted;
+        if is_on_its_way && !send::is_safe(exchange, target) { refusal.too_late() } else { refusal }
     })?;
     let policy = exchange.app().policy.current();
     let mut notes = exchange.notes.lock();

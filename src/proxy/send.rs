@@ -72,7 +72,7 @@ pub async fn send(
 }
 
 /// Whether sending it twice does no harm. What a person approved was approved once.
-fn is_safe(exchange: &Exchange, target: &Target) -> bool {
+pub fn is_safe(exchange: &Exchange, target: &Target) -> bool {
     let overridden = exchange.head.headers.keys().any(|name| name.as_str().contains("method"))
         || target.path_and_query.query().is_some_and(|query| query.contains("_method"));
     exchange.head.method.is_safe() && !overridden && exchange.notes.lock().approved.is_empty()
