@@ -189,7 +189,12 @@ impl Store {
     /// Cuts short work that a silent connection to a shared store would hang for ever. It may take effect all the same,
     /// and then its notices bring memory in line.
     pub async fn in_time<T, E: Into<anyhow::Error>>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T> {
-        within(if self.is_shared() { LONGEST_WAIT } else { Duration::MAX }, work).await
+        within(self.patience(LONGEST_WAIT), work).await
+    }
+
+    /// SQLite's work is never cut short, since no notice would follow.
+    pub fn patience(&self, if_shared: Duration) -> Duration {
+        if self.is_shared() { if_shared } else { Duration::MAX }
     }
 
     /// Seal only after this, or a rotation of the master key could miss the value.

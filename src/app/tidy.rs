@@ -54,11 +54,9 @@ impl App {
         }
     }
 
-    /// One that fails does not keep the others from being done. Only a shared store's are cut short: its notices bring
-    /// memory in line with a write that lands all the same.
+    /// One that fails does not keep the others from being done.
     async fn chore(&self, work: impl Future<Output = Result<()>>) {
-        let patience = if self.store.is_shared() { LONGEST_CHORE } else { Duration::MAX };
-        if let Err(error) = clock::within(patience, work).await {
+        if let Err(error) = clock::within(self.store.patience(LONGEST_CHORE), work).await {
             tracing::warn!("cannot tidy the store: {error:#}");
         }
     }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::exchange::Exchange;
 use super::listing::Listing;
 use super::reply::{Broken, Relay, Reply};
-use super::upload::Attempt;
+use super::upload::{Attempt, ends_upload};
 use super::{headers, websocket};
 use crate::aside::aside;
 use crate::net::{Download, Pooled};
@@ -63,7 +63,7 @@ pub async fn relay(
     let sieve = scrubber.clone().map(|scrubber| Sieve::new(scrubber, coding));
     let mut relay = Relay::new(body, connection, sieve, is_grpc, keeps_length);
     // On seeing such a head, curl ends an HTTP/2 upload short of its length, which resets the stream before any later body.
-    let turns_down_upload = head.status.as_u16() >= 300
+    let turns_down_upload = ends_upload(head.status)
         && exchange.head.version == Version::HTTP_2
         && exchange.head.headers.contains_key(CONTENT_LENGTH);
     let rewrites = hides || ((coding.is_some() || turns_down_upload) && holds_secret(&mut relay).await?);

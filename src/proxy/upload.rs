@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::Version;
+use http::{StatusCode, Version};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -97,6 +97,11 @@ impl Content {
     }
 }
 
+/// Whether clients give up an upload on seeing this answer.
+pub fn ends_upload(status: StatusCode) -> bool {
+    status.as_u16() >= 300
+}
+
 pub fn broken(error: BoxError) -> Refusal {
     match error.downcast::<Refusal>() {
         Ok(refusal) => *refusal,
@@ -166,8 +171,7 @@ impl Source {
             return Poll::Ready(None);
         };
         let frame = frame.map_err(broken).inspect_err(|refusal| {
-            // Clients give up an upload that the origin has turned down.
-            if self.exchange.notes.lock().status.is_none_or(|status| status.as_u16() < 300) {
+            if !self.exchange.notes.lock().status.is_some_and(ends_upload) {
                 self.exchange.stop(refusal.clone());
             }
         })?;

@@ -263,21 +263,22 @@ async fn an_early_answer_reaches_a_client_that_is_still_uploading() {
     }
 }
 
-/// Answers at once, and hands the unread body to the test.
-async fn hasty(speaks: Speaks) -> (Origin, mpsc::UnboundedReceiver<Incoming>) {
+/// Its origin answers at once, and hands the unread body to the test.
+async fn hasty(speaks: Speaks) -> (Origin, Keyward, mpsc::UnboundedReceiver<Incoming>) {
     let (unread, bodies) = mpsc::unbounded_channel();
     let origin = Origin::streaming(speaks, move |request| {
         unread.send(request.into_body()).unwrap();
         async { Response::new(full("taken")) }
-    });
-    (origin.await, bodies)
+    })
+    .await;
+    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+    (origin, keyward, bodies)
 }
 
 #[tokio::test]
 async fn an_origin_that_answers_first_and_reads_afterwards_gets_the_whole_upload() {
     for speaks in [Speaks::Http1, Speaks::Http2] {
-        let (origin, mut bodies) = hasty(speaks).await;
-        let keyward = Keyward::start(origin.addr, &allow_all()).await;
+        let (_origin, keyward, mut bodies) = hasty(speaks).await;
         let mut client = keyward.agent.connect(Version::HTTP_2).await;
 
         assert_eq!(client.send(post("/", noise(30_000_000))).await.ok().text(), "taken");
@@ -292,8 +293,7 @@ async fn an_origin_that_answers_first_and_reads_afterwards_gets_the_whole_upload
 #[tokio::test]
 async fn an_origin_that_answers_and_never_reads_is_let_go_of_and_the_request_is_recorded() {
     for speaks in [Speaks::Http1, Speaks::Http2] {
-        let (origin, mut bodies) = hasty(speaks).await;
-        let keyward = Keyward::start(origin.addr, &allow_all()).await;
+        let (_origin, keyward, mut bodies) = hasty(speaks).await;
         let mut client = keyward.agent.connect(Version::HTTP_2).await;
 
         client.send(post("/deaf", noise(30_000_000))).await.ok();
@@ -305,8 +305,7 @@ async fn an_origin_that_answers_and_never_reads_is_let_go_of_and_the_request_is_
 
 #[tokio::test]
 async fn uploads_that_outlast_their_answers_leave_room_for_other_requests() {
-    let (origin, mut bodies) = hasty(Speaks::Http2).await;
-    let keyward = Keyward::start(origin.addr, &allow_all()).await;
+    let (origin, keyward, mut bodies) = hasty(Speaks::Http2).await;
     let (mut client, mut feeds) = (keyward.agent.connect(Version::HTTP_2).await, Vec::new());
 
     for _ in 0..150 {

@@ -106,11 +106,11 @@ async fn neither_command_overwrites_anything() {
 }
 
 #[tokio::test]
-async fn the_manuals_two_commands_make_a_new_home_with_the_settings_and_the_policy() {
+async fn the_manuals_commands_make_a_new_home_with_the_settings_and_the_policy() {
     let home = Home::new(&allow_all());
     home.cli_with_input(&["secret", "set", "SPARE"], "spare-value").await.ok();
     let script = r#""$KEYWARD" backup keyward.backup
-        export KEYWARD_MASTER_KEY=$(cat "$KEYWARD_HOME/state/master.key")
+        install -D -m 600 "$KEYWARD_HOME/state/master.key" new/state/master.key
         "$KEYWARD" --home new restore keyward.backup
         cp "$KEYWARD_HOME/origins.pem" new/
         "$KEYWARD" --home new secret reveal SPARE"#;
